@@ -1,0 +1,1 @@
+"""Reading sampled tokens as a reply, and the grammars that force the form of one."""
