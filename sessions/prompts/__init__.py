@@ -1,0 +1,1 @@
+"""Messages to exact tokens, through the model's own chat template and tokenizer."""
