@@ -92,8 +92,11 @@ class Engine(Protocol):
     def generate(self, request: Request) -> AsyncGenerator[Piece, None]:
         """Sample a reply. Closing the generator, or cancelling its task, aborts the work at the engine."""
 
-    async def pause(self) -> None:
-        """Return once nothing is being computed. Open requests wait, and lose their KV cache."""
+    async def pause(self) -> str | None:
+        """Return once nothing is being computed. Open requests wait, and lose their KV cache. May be repeated.
+
+        An engine in another process returns a mark that differs after it has restarted.
+        """
 
     async def load(self, model_path: str, version: int) -> None:
         """While paused: read a checkpoint's weights, drop every KV cache, and take the version."""

@@ -1,0 +1,219 @@
+"""The engines and their health. Only an engine that is checked, running and on the current version is offered work."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from engines.errors import EngineError, Misfit, NotReady, Unreachable
+from engines.pool.member import EngineInfo, Member, State
+from engines.pool.placement import Placement
+from engines.pool.weights import Weights
+from engines.protocol import Engine, Limits
+
+logger = logging.getLogger(__name__)
+
+_MISSES_TO_EVICT = 3
+_INTERVALS_TO_RETRY = 10
+
+
+class Fleet:
+    def __init__(self, *, check_interval: float, on_version: Callable[[int], None] | None) -> None:
+        self.weights = Weights()
+        self.limits: Limits | None = None
+        """The smallest over the engines. It keeps its last value when none is left."""
+        self.catches_up = True
+        """Whether this process loads the checkpoint into engines that are behind. Of several, one should."""
+        self._interval = check_interval
+        self._on_version = on_version
+        self._members: dict[str, Member] = {}
+        self._states: dict[str, State] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._placement = Placement()
+        self._changed = asyncio.Event()
+        self._closed = False
+
+    @property
+    def version(self) -> int:
+        return self.weights.version
+
+    @property
+    def paused(self) -> bool:
+        return self.weights.paused
+
+    @property
+    def holding(self) -> bool:
+        """New requests would wait now."""
+        return self.paused or "healthy" not in self._states.values()
+
+    @property
+    def usable(self) -> bool:
+        """An engine is healthy, or requests wait only for the end of a pause."""
+        return self.paused or any(state in ("healthy", "paused") for state in self._states.values())
+
+    def describe(self) -> list[EngineInfo]:
+        return [member.describe(self.version, self._placement.load[id]) for id, member in self._members.items()]
+
+    def adopt(self, weights: Weights) -> None:
+        """Take over what another process, or an earlier run, has stored. No engine is told anything."""
+        if weights.version < self.version:
+            weights = replace(weights, version=self.version, model_path=self.weights.model_path)
+        if weights != self.weights:
+            self._set(weights)
+            self._look_at_all()
+
+    async def add(self, engine: Engine, *, id: str) -> None:
+        """Check the engine and use it. After `Misfit` or `Unreachable` it is still the caller's to close."""
+        member = Member(id, engine, limits=await engine.check(), answering=True, checked=True)
+        status = await engine.status()
+        member.version, member.paused = status.version, status.paused
+        self._enrol(member)
+        self._see(status.version)
+        if member.behind(self.version):
+            member.look.set()
+
+    def remember(self, engine: Engine, *, id: str) -> None:
+        """Add an engine that may be down or paused now. It is checked when it answers."""
+        member = Member(id, engine, reason="It has not answered yet")
+        member.look.set()
+        self._enrol(member)
+
+    async def remove(self, id: str) -> None:
+        """Give the engine no more work, wait for what it has, and close it. An unknown ID is a `KeyError`."""
+        member = self._members[id]
+        member.draining = True
+        self._refresh()
+        while self._placement.load[id] and not self._closed:
+            await self._changed.wait()
+        async with member.lock:
+            if self._members.get(id) is member:
+                await self._dismiss(member)
+
+    async def close(self) -> None:
+        self._closed = True
+        for member in self._members.values():
+            member.evict()
+        await asyncio.gather(*map(self._dismiss, list(self._members.values())))
+        self._refresh()
+
+    def _enrol(self, member: Member) -> None:
+        if member.id in self._members:
+            raise ValueError(f"There is already an engine with the ID {member.id}")
+        self._members[member.id] = member
+        self._watchers[member.id] = asyncio.create_task(self._watch(member))
+        self._refresh()
+
+    async def _dismiss(self, member: Member) -> None:
+        if self._members.pop(member.id, None):
+            watcher = self._watchers.pop(member.id)
+            watcher.cancel()
+            self._refresh()
+            await asyncio.wait([watcher])
+            await member.engine.close()
+
+    def _set(self, weights: Weights) -> None:
+        self.weights = weights
+        self._refresh()
+
+    def _see(self, version: int) -> None:
+        """An engine has this version. If it is new, someone updated the engine directly."""
+        if version > self.version:
+            self._set(replace(self.weights, version=version, model_path=None))
+            self._look_at_all()
+            if self._on_version:
+                self._on_version(version)
+
+    def _look_at_all(self) -> None:
+        for member in self._members.values():
+            member.retry_at = 0
+            member.look.set()
+
+    def _refresh(self) -> None:
+        """Work out everything that follows from the members and the weights, and wake whoever waits for a change."""
+        states = {id: member.state(self.version) for id, member in self._members.items()}
+        for id, state in states.items():
+            if state != self._states.get(id, state):
+                info = self._members[id].describe(self.version, 0)
+                level = logging.WARNING if info.reason else logging.INFO
+                logger.log(level, "Engine %s is now %s. %s", info.name, state, info.reason or "")
+        self._states = states
+        self._placement.use(id for id, state in states.items() if state == "healthy" and not self.paused)
+        serving = (self._members[id] for id, state in states.items() if state not in ("misfit", "draining"))
+        if limits := [member.limits for member in serving if member.limits]:
+            self.limits = Limits(
+                min(each.context_length for each in limits),
+                min(each.prompt_length for each in limits),
+                min(each.mask_size for each in limits),
+            )
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _watch(self, member: Member) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._interval):
+                    await member.look.wait()
+            needless = member.replied and not member.look.is_set() and self._states[member.id] == "healthy"
+            member.replied = False
+            if needless:
+                continue
+            async with member.lock:
+                member.look.clear()
+                before = member.state(self.version), member.limits
+                try:
+                    await self._examine(member)
+                except Exception:
+                    logger.exception("The health check of engine %s broke", member.engine.name)
+                    member.lose("Its health check broke; see the log")
+                if before != (member.state(self.version), member.limits) or before[0] != self._states[member.id]:
+                    self._refresh()
+
+    async def _examine(self, member: Member) -> None:
+        try:
+            if member.owed_resume and not self.paused:
+                await member.engine.resume()
+                member.owed_resume = False
+            status = await member.engine.status()
+            if not member.answering:
+                member.reason = None
+            member.answering, member.misses = True, 0
+            member.version, member.paused = status.version, status.paused
+            if time.monotonic() >= member.retry_at:
+                await self._restore(member)
+        except Unreachable as error:
+            member.lose(str(error))
+            member.misses += 1
+            if member.misses >= _MISSES_TO_EVICT:
+                member.evict()
+        except EngineError as error:
+            member.misfit, member.reason = isinstance(error, Misfit), str(error)
+            member.retry_at = time.monotonic() + _INTERVALS_TO_RETRY * self._interval
+
+    async def _restore(self, member: Member) -> None:
+        """Take an engine that answers as far towards healthy as it can go."""
+        if not member.checked and not (member.paused and member.limits and not member.behind(self.version)):
+            try:
+                member.limits, member.checked = await member.engine.check(), True
+            except NotReady as error:
+                member.limits, member.paused = error.limits, True
+            member.misfit = False
+        if member.checked:
+            self._see(member.version or 0)
+        if self.paused or not member.behind(self.version):
+            return
+        if member.paused:
+            member.evict()
+        if self.catches_up and self.weights.model_path is not None and not member.draining:
+            await self._catch_up(member, self.weights.model_path, self.version)
+
+    async def _catch_up(self, member: Member, model_path: str, version: int) -> None:
+        member.suspect = True
+        self._refresh()
+        await member.engine.pause()
+        member.paused = True
+        member.evict()
+        await member.engine.load(model_path, version)
+        member.version, member.suspect, member.owed_resume = version, False, True
+        member.look.set()
