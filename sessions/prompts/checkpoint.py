@@ -1,6 +1,8 @@
 """What the router needs to know of a model, read from its files as data. None of the checkpoint's code is run."""
 
 import json
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +20,10 @@ T = TypeVar("T")
 
 _UNUSED = ["*/*", "consolidated*"]
 """Exports to other formats, and second copies of the weights."""
+_COMPLETE_CONFIG = """
+import sys, transformers
+print(transformers.AutoConfig.from_pretrained(sys.argv[1], trust_remote_code=False).to_json_string(use_diff=False))
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +79,10 @@ class _Config(_Generation):
     @property
     def text(self) -> "_Config":
         return self.text_config or self.llm_config or self
+
+    @property
+    def has_sizes(self) -> bool:
+        return bool(self.text.vocab_size and self.text.context_length)
 
     @property
     def context_length(self) -> int:
@@ -139,6 +149,8 @@ def read_checkpoint(name_or_dir: str, *, chat_template: Path | None = None, weig
 def _locate(name_or_dir: str, weights: bool) -> Path:
     if (folder := Path(name_or_dir).expanduser()).is_dir():
         return folder
+    if name_or_dir.startswith(("/", ".", "~")):
+        raise Unusable(f"The model folder {name_or_dir} does not exist.")
     patterns = ["*.json", "*.jinja", *(["*.safetensors"] if weights else [])]
     try:
         return Path(snapshot_download(name_or_dir, allow_patterns=patterns, ignore_patterns=_UNUSED))
@@ -170,7 +182,11 @@ def _read(file: Path, shape: type[T]) -> T:
 
 def _read_config(path: Path) -> _Config:
     config = _read(path / "config.json", _Config)
-    if not (config.text.vocab_size and config.text.context_length):
+    if not config.has_sizes:
+        # It leans on its architecture's defaults. transformers knows them, but imports torch on the way.
+        run = subprocess.run([sys.executable, "-P", "-c", _COMPLETE_CONFIG, path], capture_output=True, check=False)
+        config = config if run.returncode else msgspec.convert(json.loads(run.stdout), _Config, strict=False)
+    if not config.has_sizes:
         raise Unusable(f"{path / 'config.json'} must state vocab_size and max_position_embeddings; add them.")
     return config
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from sessions.messages import Frame, Message
 from sessions.prompts import marks
 from sessions.prompts.probes import WITH_TOOL, attempt, conversation, parallel_calls
@@ -22,6 +24,7 @@ class Endings:
     closers: tuple[str, ...]
     """As `Vocabulary.encode` reads them. Whichever stop token was sampled takes a closer's place."""
     stop_tokens: tuple[int, ...]
+    reasoning_closer: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +42,16 @@ def find_endings(writer: Writer, vocabulary: Vocabulary, known_stops: Sequence[i
     openers = {ending.stop for ending in (text, call) if ending.closer is None}
     closers = {text.closer, call.closer, *(() if text.closer is None else set(stops) - openers)}
     spelled = tuple(vocabulary.spell(token) for token in closers if token is not None and token in vocabulary.added)
-    return Endings(text.trailer, call.trailer, spelled, tuple(dict.fromkeys(stops)))
+    stop_tokens = tuple(dict.fromkeys(stops))
+    return Endings(text.trailer, call.trailer, spelled, stop_tokens, _reasoning_closer(writer, vocabulary))
+
+
+def _reasoning_closer(writer: Writer, vocabulary: Vocabulary) -> int | None:
+    for question, reply in (conversation("user", "assistant"), conversation("user", "call")):
+        reasoned = [question, replace(reply, reasoning=marks.place(2))]
+        if added := _added(vocabulary, _between(writer, Frame(), reasoned, 2)):
+            return added[0]
+    return None
 
 
 def _text_ending(writer: Writer, vocabulary: Vocabulary, stops: Sequence[int]) -> _Ending:

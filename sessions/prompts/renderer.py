@@ -66,10 +66,11 @@ class Renderer:
         if not found or _REPLY in tail or (reply.tool_calls and not tail.startswith(trailer)):
             raise Invalid("The model's chat template cannot continue a conversation with these template arguments.")
         trailer = trailer if tail.startswith(trailer) else ""
+        rest = tail[len(trailer) :]
+        if (closer := self._unclosed_reasoning(history[-1], reply_tokens)) and not tail.startswith(closer):
+            trailer = closer + trailer
         last = int(reply_tokens[-1]) if len(reply_tokens) else -1
-        return self._join(
-            last, trailer, tail[len(trailer) :], is_whole=bool(history[-1].tool_calls and self.native_tools)
-        )
+        return self._join(last, trailer, rest, is_whole=bool(history[-1].tool_calls and self.native_tools))
 
     def dropped_reasoning(self, frame: Frame, messages: Sequence[Message]) -> frozenset[int]:
         """The indexes of the messages whose reasoning a full render leaves out."""
@@ -104,6 +105,13 @@ class Renderer:
         call = reply.tool_calls[-1]
         trailer = self._endings.call_trailer.replace(TOOL.name, call.name)
         return trailer.replace(CALL_ID, call_id_form(call.id, self.habits))
+
+    def _unclosed_reasoning(self, reply: Message, tokens: Tokens) -> str:
+        """What closes the reasoning, if the reply ended in the middle of it."""
+        closer = self._endings.reasoning_closer
+        if closer is None or reply.content or reply.tool_calls or not reply.reasoning or closer in tokens:
+            return ""
+        return self.vocabulary.spell(closer)
 
     def _join(self, last: int, trailer: str, rest: str, *, is_whole: bool) -> Tokens:
         """Encodes what a reply that ended on `last` still lacks of its trailer, and the rest."""
