@@ -68,7 +68,9 @@ def save_tiny_model(folder, model_dir, *, seed=0, kind="llama", **overrides):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config)
-        model.get_output_embeddings().weight.normal_(std=6 / HIDDEN**0.5)
+        head = model.get_output_embeddings().weight.normal_(std=6 / HIDDEN**0.5)
+        # EOS is so unlikely that a reply runs to its limit, unless a bias or a grammar ends it.
+        head[config.eos_token_id] = 0
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         shutil.copyfile(model_dir / name, folder / name)

@@ -105,10 +105,10 @@ class EmbeddedEngine:
 
     def _load(self, model_path: str, version: int) -> None:
         try:
-            weights = self._model.read_weights(model_path)
+            checkpoint = self._model.read_replacement(model_path)
         except Exception as error:
             raise Rejected(f"embedded: cannot load {model_path}: {first_line(error)}") from error
-        self._model.set_weights(weights)
+        self._model.replace_weights(checkpoint)
         self._scheduler.label(version)
 
     def _fault_in(self, request: Request) -> str | None:

@@ -3,7 +3,7 @@
 A model is served only after its batched, cached logprobs have matched its own plain forward pass.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from engines.embedded.adapters import Adapters
 from engines.embedded.attention import IMPLEMENTATION, Batch, Chunk, Pass, Survey, current_pass
-from engines.embedded.checkpoint import first_line, read_model, traits_of, weights_of
+from engines.embedded.checkpoint import Checkpoint, first_line, read_model
 from engines.embedded.experts import ExpertRecorder
 from engines.embedded.memory import Row, Slab
 from engines.protocol import Floats, Ints
@@ -40,23 +39,23 @@ class Model:
         self.vocabulary: int = config.vocab_size
         self.context_length = _context_length(config)
         self.eos_tokens = _eos_tokens(model)
-        self._traits = traits_of(model)
-        for tensor in weights_of(model).values():
+        for tensor in Checkpoint.of(model).weights.values():
             # Weights come mapped from their file, which a trainer may write again.
             tensor.data = tensor.data.to(device, copy=True)
         torch.nn.Module.to(model, device)
-        self._weights = weights_of(model)
+        self._served = Checkpoint.of(model)
         self._experts = ExpertRecorder(model)
-        self._adapters: Adapters | None = None
+        self._activate: Callable[[str | None], None] = lambda adapter: None
         self._adopt_attention()
         if adapters:
-            self._adapters = Adapters(model, adapters)
+            from engines.embedded.adapters import Adapters
+
+            self._activate = Adapters(model, adapters).activate
 
     @torch.inference_mode()
     def compute(self, chunks: list[Chunk], adapter: str | None = None) -> dict[Chunk, Output]:
         """Add each chunk's keys and values to its row."""
-        if self._adapters:
-            self._adapters.activate(adapter)
+        self._activate(adapter)
         batch = Batch(chunks, self.device)
         tokens = np.concatenate([chunk.tokens for chunk in batch.chunks])
         positions = np.concatenate([chunk.start + np.arange(len(chunk.tokens)) for chunk in batch.chunks])
@@ -65,23 +64,19 @@ class Model:
         logits = iter(self._forward(batch, *map(torch.from_numpy, (tokens, positions, wanted))).cpu().numpy())
         experts = np.split(self._experts.collect(len(tokens)), ends[:-1])
         return {
-            chunk: Output(next(logits) if chunk.wants_logits else None, routing)
+            chunk: Output(next(logits) if chunk.wants_logits else None, routing.copy())
             for chunk, routing in zip(batch.chunks, experts, strict=True)
         }
 
-    def read_weights(self, path: str) -> dict[str, Tensor]:
-        """Another checkpoint of this very model."""
-        model = read_model(path)
-        traits = traits_of(model)
-        for name in self._traits | traits:
-            if (theirs := traits.get(name)) != (ours := self._traits.get(name)):
-                raise ValueError(f"its {name} is {theirs}, and the served model's is {ours}")
-        return weights_of(model)
+    def read_replacement(self, path: str) -> Checkpoint:
+        checkpoint = Checkpoint.of(read_model(path))
+        self._served.check_replacement(checkpoint)
+        return checkpoint
 
     @torch.no_grad()
-    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
-        for name, tensor in self._weights.items():
-            tensor.copy_(weights[name])
+    def replace_weights(self, checkpoint: Checkpoint) -> None:
+        for name, tensor in self._served.weights.items():
+            tensor.copy_(checkpoint.weights[name])
 
     def _forward(self, running: Pass, tokens: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
         reset = current_pass.set(running)

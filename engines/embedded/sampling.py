@@ -16,6 +16,8 @@ LOWEST = float(np.finfo(np.float32).min)
 # Shares of the likeliest token's probability. Only the tokens above the first floor that is low enough get sorted.
 FLOORS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12, 0.0)
 BLOCK = 256
+HUGE = 1e30
+"""Extreme settings are held within this, so that float32 does not overflow on them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +33,10 @@ def penalize(logits: Floats, request: Request, counts: Counter[int]) -> None:
     if counts and (request.frequency_penalty or request.presence_penalty or request.repetition_penalty != 1):
         seen = list(counts)
         lowered = logits[seen] - request.frequency_penalty * np.array(list(counts.values())) - request.presence_penalty
-        logits[seen] = np.where(lowered < 0, lowered * request.repetition_penalty, lowered / request.repetition_penalty)
+        factor = np.clip(request.repetition_penalty, 1 / HUGE, HUGE)
+        logits[seen] = np.where(lowered < 0, lowered * factor, lowered / factor).clip(-HUGE, HUGE)
     if request.logit_bias:
-        logits[list(request.logit_bias)] += np.array(list(request.logit_bias.values()), np.float32)
+        logits[list(request.logit_bias)] += np.clip(list(request.logit_bias.values()), -HUGE, HUGE)
 
 
 def draw(logits: Floats, request: Request, random: np.random.Generator) -> Draw:
@@ -43,7 +46,7 @@ def draw(logits: Floats, request: Request, random: np.random.Generator) -> Draw:
     greedy = request.temperature < GREEDY_BELOW
     scaled = logits - logits[best]
     if not greedy:
-        scaled /= np.float32(request.temperature)
+        scaled /= np.float32(min(request.temperature, HUGE))
     weights = np.exp(scaled)
     total = float(weights.sum())
     support = np.array([best]) if greedy else _support(weights, total, request)

@@ -1,6 +1,6 @@
 """One request as it is answered. Its tokens and their data outlive its KV cache, which can be dropped at any step."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 
 import numpy as np
@@ -22,6 +22,8 @@ class Ending:
         self._reply: list[int] = []
         # A token is at least one byte, so this many hold any stop string, and the token before it.
         self._window = max((len(string.encode()) for string in request.stop), default=0) + 1
+        # Decoding from the middle of a character can spoil the characters after it too.
+        self._character_starts = deque([0])
 
     def reached(self, token: int) -> bool:
         if token in self._tokens:
@@ -29,10 +31,12 @@ class Ending:
         if not self._strings:
             return False
         self._reply.append(token)
-        tail = self._tokenizer.decode(self._reply[-self._window :], skip_special_tokens=False)
-        if len(self._reply) > self._window:
-            # The window may open in the middle of a character.
-            tail = tail.lstrip("\ufffd")
+        starts = self._character_starts
+        while len(starts) > 1 and starts[1] <= len(self._reply) - self._window:
+            starts.popleft()
+        tail = self._tokenizer.decode(self._reply[starts[0] :], skip_special_tokens=False)
+        if not tail.endswith("\ufffd"):
+            starts.append(len(self._reply))
         return any(string in tail for string in self._strings)
 
 
