@@ -1,0 +1,60 @@
+"""Creating and ending sessions: the store first, then this process's cache and calls."""
+
+import logging
+
+from router.attempts import abort_calls
+from router.problems import problem_of
+from router.service import Service
+from sessions.errors import Refusal, Unavailable
+from sessions.sampling import Asked, Sampling, resolve
+from sessions.session import Outcome, Session, Settings
+from sessions.store import sessions
+from sessions.store.backend import Connection
+
+logger = logging.getLogger(__name__)
+
+
+def admit(service: Service, settings: Settings, temperature: float | None) -> tuple[Settings, Sampling]:
+    """The settings to store for a new session, with `temperature` registered if it trains and gives none."""
+    if settings.temperature is None and temperature is not None and not settings.evaluation:
+        settings = settings.model_copy(update={"temperature": temperature})
+    sampling = resolve(settings, Asked(), mask_limit=service.limits.mask_size)
+    if service.database.backend.nearly_full():
+        raise Unavailable(
+            "The store's disk is nearly full. Acknowledge batches, delete sessions or add space.", code="disk_full"
+        )
+    return settings, sampling
+
+
+async def create(service: Service, settings: Settings, idempotency_key: str | None) -> tuple[Session, Sampling]:
+    settings, sampling = admit(service, settings, service.options.temperature)
+    session = await service.database.write(sessions.create, settings, idempotency_key)
+    if session.state == "open" and session.turn_count == 0:
+        service.cache.put(session)
+    return session, sampling
+
+
+async def finish(service: Service, id: str, outcome: Outcome) -> Session:
+    outage = id in service.unnoted_outages or (id in service.running and service.pool.holding)
+    session = await service.database.write(_finish, id, outcome, outage)
+    release(service, id, sessions.closed(session.state))
+    return session
+
+
+def _finish(db: Connection, id: str, outcome: Outcome, outage: bool) -> Session:
+    if outage:
+        sessions.note_call(db, id, "error")
+    return sessions.finish(db, id, outcome)
+
+
+async def delete(service: Service, id: str) -> None:
+    await service.database.write(sessions.delete, id)
+    release(service, id, sessions.unknown())
+
+
+def release(service: Service, id: str, reason: Refusal) -> None:
+    """Let go of a session that is no longer open. Its calls in flight end with `reason`."""
+    abort_calls(service, id, problem_of(reason))
+    service.cache.drop(id)
+    service.unnoted_outages.discard(id)
+    service.pool.forget(id)

@@ -1,0 +1,106 @@
+"""Starting and stopping a router process. It stops taking connections first, and closes the store last."""
+
+import asyncio
+import gc
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+
+import uvicorn
+
+from router.cache import SessionCache
+from router.fleet import start_pool
+from router.housekeeping import keep_house
+from router.http.app import create_app
+from router.model import Model
+from router.options import ServeOptions
+from router.service import Service
+from sessions.errors import Unusable
+from sessions.store.service import open_store
+from sessions.store.sqlite import SQLite
+
+# Longer than any client's or proxy's own limit, so that a request never meets a connection that is being closed.
+_KEEP_ALIVE_SECONDS = 3600
+_BACKLOG = 8192
+
+
+class Server(uvicorn.Server):
+    """Leaves signals to its caller: uvicorn's own handling ends the process before the store is closed."""
+
+    capture_signals = nullcontext  # type: ignore[assignment]
+
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            # A path holds a session's ID, which is a secret.
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=service.options.drain_timeout,
+        )
+        super().__init__(config)
+
+
+def listen(options: ServeOptions) -> socket.socket:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    try:
+        return socket.create_server((options.host, options.port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise Unusable(
+            f"Cannot listen on {options.host}:{options.port}: {cause}. Use another --port or --host."
+        ) from None
+
+
+@asynccontextmanager
+async def open_service(options: ServeOptions, model: Model) -> AsyncIterator[Service]:
+    captures = {"--routed-experts": options.routed_experts, "--indexer-topk": options.indexer_topk}
+    async with AsyncExitStack() as stack:
+        database = await open_store(
+            SQLite(options.data_dir),
+            tokenizer=model.vocabulary.fingerprint,
+            captures=" ".join(flag for flag, on in captures.items() if on),
+        )
+        stack.push_async_callback(database.close)
+        pool = await start_pool(options, model)
+        stack.push_async_callback(pool.close)
+        service = Service(options, model, database, pool, SessionCache(database, options.cache_mb * 2**20))
+        stack.push_async_callback(_stop, service, asyncio.create_task(keep_house(service)))
+        yield service
+
+
+async def _stop(service: Service, housekeeping: asyncio.Task[None]) -> None:
+    tasks = [housekeeping, *(call.task for calls in service.running.values() for call in calls if call.task)]
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
+async def serve(options: ServeOptions, model: Model, listener: socket.socket, ready: Callable[[], None]) -> None:
+    _tune_process()
+    async with open_service(options, model) as service:
+        server = Server(service)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, server.handle_exit, number, None)
+        # All that exists now lives as long as the process, so the collector need never walk it again.
+        gc.freeze()
+        ready()
+        await server.serve([listener])
+
+
+def _tune_process() -> None:
+    # Each turn in flight holds two sockets, and the usual soft limit is 1,024.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    gc.set_threshold(50_000, 20, 100)

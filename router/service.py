@@ -1,0 +1,32 @@
+"""The parts of one router process."""
+
+from dataclasses import dataclass, field
+
+from engines.pool import Pool
+from engines.protocol import Limits
+from router.cache import SessionCache
+from router.calls import Call
+from router.model import Model
+from router.options import ServeOptions
+from sessions.store.database import Database
+
+_SGLANG_MASK_SIZE = 4096
+
+
+@dataclass(slots=True)
+class Service:
+    options: ServeOptions
+    model: Model
+    database: Database
+    pool: Pool
+    cache: SessionCache
+    running: dict[str, list[Call]] = field(default_factory=dict)
+    """The calls in flight, by session."""
+    unnoted_outages: set[str] = field(default_factory=set)
+    """The sessions whose last call failed in a way that the store has not been told of yet."""
+
+    @property
+    def limits(self) -> Limits:
+        """The engines', or the model's own until an engine has answered."""
+        length = self.model.checkpoint.context_length
+        return self.pool.limits or Limits(length, length - 1, _SGLANG_MASK_SIZE)

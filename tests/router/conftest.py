@@ -1,0 +1,34 @@
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.fake_sglang import FakeSGLang
+from tests.harness import Router
+
+
+@pytest.fixture
+async def fake(model_dir):
+    async with FakeSGLang(model_dir) as fake:
+        yield fake
+
+
+@pytest.fixture
+async def start_router(model_dir, fake, tmp_path):
+    """Starts a router on the fake engine. All the routers of a test share one store."""
+    async with AsyncExitStack() as stack:
+
+        async def start(**options):
+            options = {"model": model_dir, "engine": [fake.url], "data_dir": tmp_path / "data", **options}
+            return await stack.enter_async_context(Router(**options))
+
+        yield start
+
+
+@pytest.fixture
+async def router(start_router):
+    return await start_router()
+
+
+@pytest.fixture
+async def session(router):
+    return await router.session()
