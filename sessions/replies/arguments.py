@@ -10,6 +10,7 @@ from sessions.replies.tags import Tag
 
 _MAX_WHITESPACE = 1
 _ANY_KEY = tags.pattern("[A-Za-z_][A-Za-z0-9_]{0,63}")
+_SINGLE_QUOTED = tags.pattern(r"""'([^'\\\n\r]|\\['"\\nrt])*'""")
 _PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
@@ -76,8 +77,16 @@ def _bare_string(schema: JsonObject, pairs: Pairs) -> Tag:
 
 
 def _json_spellings(schema: JsonObject, root: JsonObject, pairs: Pairs) -> list[Tag]:
+    python = _python_spellings(schema) if pairs.python else []
     if "const" in schema:
-        return [tags.literal(json.dumps(schema["const"], ensure_ascii=False))]
+        return [tags.literal(json.dumps(schema["const"], ensure_ascii=False)), *python]
     definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    constants = _PYTHON_CONSTANTS.get(str(schema.get("type")), ()) if pairs.python_constants else ()
-    return [tags.json_value(definitions | schema, _MAX_WHITESPACE), *map(tags.literal, constants)]
+    return [tags.json_value(definitions | schema, _MAX_WHITESPACE), *python]
+
+
+def _python_spellings(schema: JsonObject) -> list[Tag]:
+    if "const" in schema:
+        return [tags.literal(repr(schema["const"]))]
+    if schema.get("type") == "string" and not schema.keys() & {"pattern", "format", "minLength", "maxLength"}:
+        return [_SINGLE_QUOTED]
+    return [tags.literal(each) for each in _PYTHON_CONSTANTS.get(str(schema.get("type")), ())]

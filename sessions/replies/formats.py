@@ -26,11 +26,10 @@ def choose_format(checkpoint: Checkpoint, renderer: Renderer, name: str | None =
     if name is not None:
         return _load(name, checkpoint)
     evidence = Evidence(renderer)
-    candidates = [_load(each, checkpoint) for each in BUILT_IN]
-    if checkpoint.response_template:
-        # Last, since it has no grammar. One that this transformers cannot load is merely no candidate.
-        with contextlib.suppress(Unusable):
-            candidates.append(_load(_OWN, checkpoint))
+    candidates = []
+    for each in (*BUILT_IN, _OWN):  # The checkpoint's own comes last, since it has no grammar.
+        with contextlib.suppress(Unusable):  # It may have none, and a format may need a newer transformers.
+            candidates.append(_load(each, checkpoint))
     score, best = max(((evidence.score(each), each) for each in candidates), key=lambda pair: pair[0])
     if not score.calls:
         best.warning = (

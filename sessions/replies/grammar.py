@@ -13,7 +13,8 @@ from sessions.replies.layout import Calls, Notation, Reasoning, ReplyFormat
 from sessions.replies.reader import prompt_tail
 from sessions.replies.tags import Tag
 
-_GAP = tags.pattern(r"\n{0,2}")
+_BLANK_LINES = tags.pattern(r"\n{0,2}")
+_BEFORE_JSON = tags.pattern(r"[ \n]{0,2}")
 _CALL_ID = tags.pattern("[A-Za-z0-9]{9}")
 _MAX_WHITESPACE = 12
 """In JSON content: enough to indent it, and too little to loop in."""
@@ -35,8 +36,9 @@ def reply_grammar(
             "Leave it out, or start the router with a reply format that has one.",
             param=param,
         )
-    lead = _reasoning(format.reasoning, prompt_tail(vocabulary, prompt)) if format.reasoning else ""
-    reply = tags.sequence(lead, _answer(format.notation, format.reasoning, demands, tools))
+    notation, reasoning = format.notation, format.reasoning
+    lead = _reasoning(reasoning, _gap(notation), prompt_tail(vocabulary, prompt)) if reasoning else ""
+    reply = tags.sequence(lead, _answer(notation, reasoning, demands, tools))
     return msgspec.json.encode({"type": "structural_tag", "format": reply}).decode()
 
 
@@ -63,30 +65,39 @@ def _forcing_parameter(format: ReplyFormat, frame: Frame, demands: Demands, tool
     return None if demands.parallel_tool_calls else "parallel_tool_calls"
 
 
-def _reasoning(reasoning: Reasoning, prompt: str) -> Tag | str:
+def _gap(notation: Notation) -> Tag | str:
+    """Blank lines before reasoning or calls. Where each part of a reply has a header, there are none."""
+    return "" if notation.content_open else _BLANK_LINES
+
+
+def _reasoning(reasoning: Reasoning, gap: Tag | str, prompt: str) -> Tag | str:
     rest = tags.sequence(tags.text_without([reasoning.close]), reasoning.close + reasoning.then)
     if prompt.rstrip().endswith(reasoning.open.rstrip()):
         return rest
     if prompt.rstrip().endswith(reasoning.close):
         return ""
-    return tags.optional(tags.fill("{newline}{open}{rest}", open=reasoning.open, rest=rest))
+    return tags.optional(tags.sequence(gap, reasoning.open, rest))
 
 
 def _answer(notation: Notation, reasoning: Reasoning | None, demands: Demands, tools: tuple[Tool, ...]) -> Tag:
-    # After a header such as gpt-oss's, a blank line would be read as content.
-    gap = "" if notation.content_open else _GAP
-    calls = _calls(notation.calls, tools, parallel=demands.parallel_tool_calls) if tools else None
-    if calls and demands.tool_choice == "required":
-        return tags.sequence(gap, calls)
-    if demands.json_schema is not None:
-        content = tags.sequence(notation.content_open, tags.json_value(demands.json_schema, _MAX_WHITESPACE))
-        return tags.sequence(gap, tags.either([content, calls] if calls else [content]))
-    # Reasoning that free text could open would never have to close, and would swallow a call.
-    text = tags.text_without([*notation.markers, reasoning.open] if reasoning else notation.markers)
-    content = tags.sequence(notation.content_open, text)
-    if calls and notation.calls.follow_text:
+    if not tools:
+        return _content(notation, reasoning, demands)
+    calls = _calls(notation.calls, tools, parallel=demands.parallel_tool_calls)
+    if demands.tool_choice == "required":
+        return tags.sequence(_gap(notation), calls)
+    content = _content(notation, reasoning, demands)
+    if notation.calls.follow_text and demands.json_schema is None:
         return tags.sequence(content, tags.optional(calls))
-    return tags.either([content, calls] if calls else [content])
+    return tags.either([content, tags.sequence(_gap(notation), calls)])
+
+
+def _content(notation: Notation, reasoning: Reasoning | None, demands: Demands) -> Tag:
+    if demands.json_schema is not None:
+        body = tags.sequence(_BEFORE_JSON, tags.json_value(demands.json_schema, _MAX_WHITESPACE))
+    else:
+        # Reasoning that free text could open would never have to close, and would swallow a call.
+        body = tags.text_without([*notation.markers, reasoning.open] if reasoning else notation.markers)
+    return tags.sequence(notation.content_open, body, notation.content_close)
 
 
 def _calls(calls: Calls, tools: tuple[Tool, ...], *, parallel: bool) -> Tag:

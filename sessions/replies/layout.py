@@ -21,7 +21,10 @@ _KINDS: dict[str, Kind] = {
     "reasoning_content": "reasoning",
     "thinking": "reasoning",
 }
-_JSON_STRING = r'"(?:[^"\\\n]++|\\[^\n])*+"'
+_JSON_STRING = r'(?<!\\)"(?:[^"\\\n]++|\\[^\n])*+"'
+_QUOTED = {"json": _JSON_STRING, "python-call-list": _JSON_STRING + "|" + _JSON_STRING.replace('"', "'")}
+_NEVER = r"\ud800"
+"""No decoded text holds a surrogate, and a literal is searched for far faster than `(?!)`."""
 
 
 class Reasoning(Struct, frozen=True, forbid_unknown_fields=True):
@@ -40,7 +43,8 @@ class Pairs(Struct, frozen=True, forbid_unknown_fields=True):
     separator: str = ""
     excludes: tuple[str, ...] = ()
     """What would end a bare string early."""
-    python_constants: bool = False
+    python: bool = False
+    """Python's spellings are allowed too: `True`, `None` and, where strings are not bare, single quotes."""
 
 
 class Calls(Struct, frozen=True, forbid_unknown_fields=True):
@@ -60,6 +64,7 @@ class Notation(Struct, frozen=True, forbid_unknown_fields=True):
     """Text that holds none of these is never read as a call."""
     reasoning: Reasoning | None = None
     content_open: str = ""
+    content_close: str = ""
 
 
 class FormatFile(Struct, frozen=True, forbid_unknown_fields=True):
@@ -82,7 +87,7 @@ class Region:
 
     def watch(self, exits: list[tuple[str, "Region"]]) -> None:
         self.exits = {f"exit{index}": target for index, (_, target) in enumerate(exits)}
-        either = "|".join(f"(?P<exit{index}>{pattern})" for index, (pattern, _) in enumerate(exits)) or "(?!)"
+        either = "|".join(f"(?P<exit{index}>{pattern})" for index, (pattern, _) in enumerate(exits)) or _NEVER
         self.delimiter = regex.compile(either, regex.DOTALL)
         self.undecided = regex.compile(f"(?>{either})(?!)", regex.DOTALL)
 
@@ -126,7 +131,7 @@ def _inner(template: ResponseTemplate, declared: ResponseTemplateField, outer: R
         # The parser is handed one call whose end is already known, so it must not look for another.
         alone = replace(declared, close_re=None, close_literals=None, repeats=False, join=None)
         region.call_template = replace(template, defaults={}, fields={alone.name: alone}, implicit=None)
-        if declared.content == "json" and "string_delims" not in declared.content_args:
-            exits.append((_JSON_STRING, region))  # A closing tag inside a string closes nothing.
+        if declared.content in _QUOTED and "string_delims" not in declared.content_args:
+            exits.append((_QUOTED[declared.content], region))  # A closing tag inside a string closes nothing.
     region.watch(exits)
     return region

@@ -47,11 +47,14 @@ class Splitter:
         pieces: list[Piece] = []
         self._advance(pieces, final=True)
         if self._region.kind == "call":
-            raw = "".join(self._call)
-            close = self._region.delimiter.search(raw + stop_token, max(len(raw) - _LOOKBEHIND, 0))
-            closed = close and close.end() > len(raw) and self._target(close) is not self._region
-            pieces.append(Piece(self._region, raw, raw[: close.start()] if close and closed else None))
+            pieces.append(self._last_call("".join(self._call), stop_token))
         return pieces
+
+    def _last_call(self, text: str, stop_token: str) -> Piece:
+        for match in self._region.delimiter.finditer(text + stop_token, max(len(text) - _LOOKBEHIND, 0)):
+            if match.end() > len(text) and self._target(match) is not self._region:
+                return Piece(self._region, text, text[: match.start()])
+        return Piece(self._region, text)
 
     def _advance(self, pieces: list[Piece], *, final: bool) -> None:
         buffer = self._buffer
