@@ -14,9 +14,16 @@ _VERSION_1 = (
         ticked_at DOUBLE PRECISION NOT NULL DEFAULT 0,
         version BIGINT NOT NULL DEFAULT 0,
         paused INTEGER NOT NULL DEFAULT 0,
-        model_path TEXT
+        model_path TEXT,
+        held TEXT
     )""",
     "INSERT INTO service DEFAULT VALUES",
+    """CREATE TABLE engines (
+        id TEXT PRIMARY KEY,
+        url TEXT NOT NULL UNIQUE,
+        added_at DOUBLE PRECISION NOT NULL,
+        flagged INTEGER NOT NULL DEFAULT 0
+    )""",
     """CREATE TABLE sessions (
         key {serial},
         id TEXT NOT NULL UNIQUE,
