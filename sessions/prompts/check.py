@@ -5,6 +5,7 @@ A reply's tokens are cut out of the full render, and what the renderer appends t
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _SHAPES = {
     "turns with thinking off": (Frame((), {"enable_thinking": False}), "user reply user"),
     "tool turns": (_TOOLS, "system user call tool call tool reply user call tool user"),
     "parallel tool turns": (_TOOLS, "user calls tool tool reply user"),
-    "system messages in mid-conversation": (Frame(), "user reply system user reply user system"),
+    "system messages in mid-conversation": (_TOOLS, "user reply system user call tool system reply user system"),
     "assistant messages that were not sampled": (Frame(), "user reply user given user"),
 }
 
@@ -81,12 +82,12 @@ def _faults(renderer: Renderer, frame: Frame, steps: Sequence[str]) -> Iterator[
     messages = _conversation(steps)
     text = renderer.render(frame, messages, generation_prompt=True)
     for index, message in enumerate(messages):
-        if _word(index) not in text and (index or message.role != "system"):
+        if _word(index) not in text:
             yield f"the template leaves out message {index + 1} ({message.role})."
     expected = renderer.vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
     yield from _difference(renderer, "the first prompt", renderer.opening(frame, messages).tolist(), expected)
     replies = [index for index, step in enumerate(steps) if step in ("reply", "reasoned", "call", "calls")]
-    for reply, following in zip(replies, [*replies[1:], len(steps)], strict=True):
+    for reply, following in pairwise([*replies, len(steps)]):
         yield from _turn_faults(renderer, frame, messages[:following], reply)
 
 
@@ -94,7 +95,8 @@ def _turn_faults(renderer: Renderer, frame: Frame, messages: Sequence[Message], 
     text = renderer.render(frame, messages, generation_prompt=True)
     encoding = renderer.vocabulary.tokenizer.encode(text, add_special_tokens=False)
     ids = encoding.ids
-    said, next_said = (text.find(_word(index)) + len(_word(index)) for index in (reply, reply + 1))
+    said = text.find(_word(reply)) + len(_word(reply))
+    next_said = len(text.partition(_word(reply + 1))[0])
     between = [n for n, (start, _) in enumerate(encoding.offsets) if said <= start < next_said]
     stop = next((n + 1 for n in between if ids[n] in renderer.stop_tokens), None)
     ends = {"a whole reply": stop} if stop else {}

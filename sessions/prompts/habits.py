@@ -15,6 +15,8 @@ class Habits(Struct, frozen=True):
     """It reads content as a list of parts."""
     refused: frozenset[tuple[Kind, Kind]] = frozenset()
     """Neighbours of which it refuses, drops or moves the second."""
+    preamble_needs_question: bool = False
+    """It drops the system prompt unless the last message is a user's."""
     refuses_empty: frozenset[str] = frozenset()
     """Roles whose messages must have content."""
     native_tools: bool = True

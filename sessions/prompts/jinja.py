@@ -1,7 +1,7 @@
 """The Jinja that chat templates are written for: transformers' settings, filters and functions, in a sandbox."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -9,6 +9,7 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -57,6 +58,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Jinja's verdict on these types depends on the name alone, and takes a dozen `isinstance` calls to reach.
+        if type(obj) in (str, LoopContext, _Namespace):
+            return not attr.startswith("_")
+        return (type(obj) is dict and attr in ("get", "items")) or super().is_safe_attribute(obj, attr, value)
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
+        # Each render copies these, which is slow from Jinja's ChainMap.
+        return {**self.globals, **(d or {})}
 
 
 def _tojson(

@@ -24,6 +24,8 @@ def arrange(messages: Sequence[Message], habits: Habits) -> list[Message]:
     arranged: list[Message] = []
     for message in messages:
         _append(arranged, message, habits)
+    if habits.preamble_needs_question and arranged and arranged[0].role == "system" and arranged[-1].role != "user":
+        return arrange([replace(arranged[0], role="user"), *arranged[1:]], habits)
     return [_filled(message, habits) for message in arranged] if habits.refuses_empty else arranged
 
 

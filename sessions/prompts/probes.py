@@ -62,7 +62,13 @@ def find_habits(template: Template) -> Habits:
     habits = _content_habits(template)
     habits = _tool_habits(template, habits)
     writer = Writer(template, habits)
-    return replace(habits, refused=_refused_neighbours(writer), refuses_empty=_refused_if_empty(writer))
+    asked, answered = conversation("system", "user"), conversation("system", "user", "assistant")
+    return replace(
+        habits,
+        refused=_refused_neighbours(writer),
+        preamble_needs_question=_keeps(writer, Frame(), asked) and not _keeps(writer, Frame(), answered),
+        refuses_empty=_refused_if_empty(writer),
+    )
 
 
 def _placed(kind: Kind, number: int) -> Message:

@@ -6,10 +6,11 @@ so any thread may call.
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
-from sessions.errors import Invalid
+from sessions.errors import Invalid, Unusable
 from sessions.messages import Frame, Message, ToolCall
 from sessions.prompts import marks
 from sessions.prompts.checkpoint import Checkpoint
@@ -36,9 +37,13 @@ class Renderer:
         self.vocabulary = vocabulary
         self.habits = find_habits(template)
         self._writer = Writer(template, self.habits)
+        self._plain_writer = Writer(Template(checkpoint, vocabulary, marked=False), self.habits)
         every_kind = conversation("system", "user", "call", "tool", "assistant", "system", "user")
         template.learn_assembled_tokens(attempt(self._writer, WITH_TOOL, every_kind))
-        self._endings = find_endings(self._writer, vocabulary, checkpoint.stop_tokens)
+        try:
+            self._endings = find_endings(self._writer, vocabulary, checkpoint.stop_tokens)
+        except Invalid as error:
+            raise Unusable(str(error)) from error
         self.stop_tokens = self._endings.stop_tokens
         self.native_tools = self.habits.native_tools
         self.repeats_tools = self._repeats_tools()
@@ -46,8 +51,8 @@ class Renderer:
         self._remembers_results = self.native_tools and self._treats_first_result_apart()
 
     def render(self, frame: Frame, messages: Sequence[Message], *, generation_prompt: bool) -> str:
-        """A full render as plain text, in which control tokens and text that spells them look alike."""
-        return self.vocabulary.unmark(self._writer.write(frame, messages, generation_prompt=generation_prompt))
+        """A full render by the untouched template. Control tokens and text that spells them look alike in it."""
+        return self.vocabulary.unmark(self._plain_writer.write(frame, messages, generation_prompt=generation_prompt))
 
     def opening(self, frame: Frame, messages: Sequence[Message]) -> Tokens:
         """A branch's first prompt."""
@@ -57,7 +62,8 @@ class Renderer:
         self, frame: Frame, history: Sequence[Message], reply_tokens: Tokens, messages: Sequence[Message]
     ) -> Tokens:
         """The tokens between a stored reply, with which `history` ends, and the reply to `messages`."""
-        if frame.tools and not self.repeats_tools:
+        # The tools are a stand-in too, unless the template may list them again, as some do in every system turn.
+        if frame.tools and not (self.repeats_tools or any(message.role == "system" for message in messages)):
             frame = Frame(WITH_TOOL.tools, frame.template_kwargs)
         reply = self._stand_in_reply(history[-1], messages)
         text = self._writer.write(frame, [*self._stand_in_history(history), reply, *messages])
@@ -81,8 +87,8 @@ class Renderer:
         return reasoned.difference(map(int, marks.PLACE.findall(self._writer.write(frame, placed))))
 
     def _stand_in_history(self, history: Sequence[Message]) -> list[Message]:
-        # The system message is the real one, since templates read switches such as /no_think from it.
-        stand_in = [history[0], _QUESTION] if history[0].role == "system" else [_QUESTION]
+        # The system prompt is the real one, since templates read switches such as /no_think from it.
+        stand_in = [*takewhile(lambda message: message.role == "system", history), _QUESTION]
         if self._remembers_results and any(message.role == "tool" for message in history):
             stand_in += _EARLIER_EXCHANGE
         return stand_in

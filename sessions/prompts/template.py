@@ -13,10 +13,11 @@ from sessions.prompts.vocabulary import Vocabulary, any_of
 
 
 class Template:
-    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, *, marked: bool = True) -> None:
+        mark = vocabulary.mark if marked else str
         self._vocabulary = vocabulary
-        self._compiled = compile_template(checkpoint.template, vocabulary.mark)
-        self._tokens = {name: vocabulary.mark(text) for name, text in checkpoint.special_tokens.items()}
+        self._compiled = compile_template(checkpoint.template, mark)
+        self._tokens = {name: mark(text) for name, text in checkpoint.special_tokens.items()}
         self._reserved = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
         self._reserved.update(self._tokens, FUNCTIONS)
         self._assembled: re.Pattern[str] | None = None
@@ -48,7 +49,7 @@ class Template:
         except Exception as error:  # A template is a program, and can fail in any way.
             cause = self._vocabulary.unmark(str(error)).replace(marks.WEDGE, "")
             raise Invalid(
-                f"The model's chat template refuses this request: {marks.PLACE.sub('...', cause) or repr(error)}",
+                f"The model's chat template refuses this request: {marks.STRAY.sub('...', cause) or repr(error)}",
                 param="messages",
             ) from error
         if self._assembled:

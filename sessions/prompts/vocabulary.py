@@ -67,6 +67,8 @@ class Vocabulary:
 
     def encode(self, text: str) -> Tokens:
         """Special-token text is encoded as ordinary text, unless `mark` has been over it."""
+        if marks.STRAY.search(text):
+            raise Invalid("The model's chat template alters its own control tokens, which the router cannot follow.")
         try:
             tokens = self._encode(text)
         except (UnicodeError, TypeError) as error:
