@@ -57,8 +57,8 @@ class Judge:
 
     def walk(self, grammar, rng):
         """Random allowed tokens, with leaps along the grammar's own literals so that free text comes to an end."""
-        leaps = [text for text in re.findall(r'"value":("(?:[^"\\]|\\.)+")', grammar)]
-        leaps = [json.loads(text) for text in leaps] + ['"', "'", "]", "}"]
+        literals = re.findall(r'"value":("(?:[^"\\]|\\.)+")', grammar)
+        leaps = [json.loads(text) for text in literals] + ['"', "'", "]", "}"]
         matcher, mask, tokens = self.matcher(grammar), xgrammar.allocate_token_bitmask(1, len(self.ids)), []
         while not matcher.is_terminated():
             if rng.random() < 0.3 and (leap := next(filter(matcher.accept_string, rng.sample(leaps, 3)), None)):
