@@ -21,7 +21,7 @@ class Adapters:
         peft = PeftModel(model, configs[first], self._names[first])
         for name, folder in folders.items():
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Found missing adapter keys")
+                warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")
                 report = peft.load_adapter(folder, self._names[name], torch_device="cpu")
             if strays := [*report.missing_keys, *report.unexpected_keys]:
                 raise ValueError(f"the adapter {name!r} does not fit the model at {strays[0]}")

@@ -1,5 +1,6 @@
 """Replies held to an xgrammar structural tag. As on SGLang, a complete one ends with one of the model's EOS tokens."""
 
+import re
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -12,6 +13,7 @@ from engines.errors import Faulty, Rejected
 from engines.protocol import Floats
 
 KEPT_GRAMMARS = 64
+SOURCE_LOCATION = re.compile(r"^\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
 class Constraint:
@@ -43,7 +45,8 @@ class Grammars:
         try:
             return Constraint(self._compile(tag))
         except (RuntimeError, ValueError) as error:
-            raise Rejected(f"embedded: the grammar does not compile: {first_line(error)}") from error
+            cause = SOURCE_LOCATION.sub("", first_line(error))
+            raise Rejected(f"embedded: the grammar does not compile: {cause}") from error
 
     @cached_property
     def _compiler(self) -> xgrammar.GrammarCompiler:

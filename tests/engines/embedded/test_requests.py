@@ -94,8 +94,8 @@ async def test_a_bad_request_is_rejected_with_its_cause_and_the_engine_goes_on(e
         (ask([5], adapter="absent"), "no adapter 'absent'"),
         (ask([5], experts_from=0), "no routed experts"),
         (ask([5], indexer_from=0), "indexer"),
-        (ask([5], grammar="{"), "grammar"),
-        (ask([5], grammar=tag({"type": "regex", "pattern": "("})), "grammar"),
+        (ask([5], grammar="{"), "compile: Invalid JSON"),
+        (ask([5], grammar=tag({"type": "regex", "pattern": "("})), "compile: Regex"),
         (ask([5], grammar=tag({"type": "json_schema", "json_schema": {"type": "colour"}})), "grammar"),
     ]
     for request, cause in cases:
