@@ -158,7 +158,7 @@ class FakeSGLang:
         self.aborted = []
         """The request IDs that /abort_request was given."""
         self.load_error = None
-        """Why every checkpoint fails to load. A path with "missing" in it always fails."""
+        """Why every checkpoint fails to load. A path with "missing" in it always fails, and "truncated" kills."""
         self.jobs = {}
         self._random = random.Random(self.seed)
         self._runner = None
@@ -216,12 +216,15 @@ class FakeSGLang:
             while len(self.requests) < count:  # noqa: ASYNC110
                 await asyncio.sleep(0.002)
 
+    def drop_connections(self):
+        for connection in self._runner.server.connections:
+            if connection.transport:
+                connection.transport.abort()
+
     def _die(self):
         if runner := self._runner:
+            self.drop_connections()
             self._runner = None
-            for connection in runner.server.connections:
-                if connection.transport:
-                    connection.transport.abort()
             self._deaths.append(asyncio.create_task(runner.cleanup()))
 
     async def _handle(self, request):
@@ -314,6 +317,8 @@ class FakeSGLang:
         return _json({"success": True, "message": f"Weight version updated to {self.label}", "new_version": self.label})
 
     def _on_update_weights_from_disk(self, body):
+        if "truncated" in body["model_path"]:
+            self._die()
         if self.load_error or "missing" in body["model_path"]:
             message = self.load_error or f"Failed to get weights iterator: {body['model_path']}."
             return _json({"success": False, "message": message, "num_paused_requests": 0}, 400)
@@ -322,7 +327,7 @@ class FakeSGLang:
         return _json({"success": True, "message": "Succeeded to update model weights.", "num_paused_requests": 0})
 
     async def _generate(self, request, body):
-        probe = body.get("sampling_logprobs_mode") == "support"
+        probe = body.get("sampling_logprobs_mode") == "support" and body["sampling_params"]["max_new_tokens"] == 1
         if not probe and self.record:
             self.requests.append(body)
         if not probe and self.log:

@@ -61,6 +61,8 @@ class Fleet:
         if weights.version < self.version:
             weights = replace(weights, version=self.version, model_path=self.weights.model_path)
         if weights != self.weights:
+            for member in self._members.values():
+                member.owed_resume &= not weights.paused
             self._set(weights)
             self._look_at_all()
 
@@ -188,25 +190,32 @@ class Fleet:
             if member.misses >= _MISSES_TO_EVICT:
                 member.evict()
         except EngineError as error:
-            member.misfit, member.reason = isinstance(error, Misfit), str(error)
+            member.misfit |= isinstance(error, Misfit)
+            member.reason = str(error)
             member.retry_at = time.monotonic() + _INTERVALS_TO_RETRY * self._interval
 
     async def _restore(self, member: Member) -> None:
         """Take an engine that answers as far towards healthy as it can go."""
-        if not member.checked and not (member.paused and member.limits and not member.behind(self.version)):
+        waits_unchecked = member.paused and member.limits and not member.misfit and not member.behind(self.version)
+        if not member.checked and not waits_unchecked:
             try:
                 member.limits, member.checked = await member.engine.check(), True
             except NotReady as error:
                 member.limits, member.paused = error.limits, True
             member.misfit = False
+        if self.paused:
+            return
         if member.checked:
             self._see(member.version or 0)
-        if self.paused or not member.behind(self.version):
-            return
-        if member.paused:
-            member.evict()
-        if self.catches_up and self.weights.model_path is not None and not member.draining:
-            await self._catch_up(member, self.weights.model_path, self.version)
+        model_path = self.weights.model_path if self.catches_up and not member.draining else None
+        if model_path is None and not member.paused:
+            # A failed update left it paused, so someone has restarted or mended it since.
+            member.suspect = False
+        if member.behind(self.version):
+            if member.paused:
+                member.evict()
+            if model_path is not None:
+                await self._catch_up(member, model_path, self.version)
 
     async def _catch_up(self, member: Member, model_path: str, version: int) -> None:
         member.suspect = True

@@ -81,8 +81,8 @@ class Member:
 
     def lose(self, reason: str) -> None:
         """It may come back as another server, so it will be checked again."""
-        self.answering = self.checked = False
-        self.reason = reason
+        self.answering = self.checked = self.misfit = False
+        self.reason, self.retry_at = reason, 0
 
     def evict(self) -> None:
         """Make every request that is open on this engine fail as `Unreachable`, and so go elsewhere."""

@@ -4,8 +4,10 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable
 
 TOLERANCE = 1.1
-SLACK = 4
+SLACK = 2
 """An engine is crowded with more than TOLERANCE times the mean load, plus SLACK requests."""
+FEW = 8
+"""Up to this many requests decode together at hardly any cost, however idle the other engines are."""
 
 
 class Placement:
@@ -47,7 +49,8 @@ class Placement:
     def _has_room(self, engine: str | None, avoid: Collection[str]) -> bool:
         if engine is None or engine not in self._engines or engine in avoid:
             return False
-        return self.load[engine] <= TOLERANCE * self._total / len(self._engines) + SLACK
+        load = self.load[engine]
+        return load < FEW or load <= TOLERANCE * self._total / len(self._engines) + SLACK
 
     def _new_home(self, group: str | None, avoid: Collection[str]) -> str | None:
         if group is not None and self._has_room(shared := self._groups.get(group), avoid):

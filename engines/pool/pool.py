@@ -1,6 +1,7 @@
 """One request, from start to finish. It ends in one whole reply or in an error, after a bounded number of setbacks."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -14,6 +15,8 @@ from engines.pool.draft import Draft
 from engines.pool.member import Member
 from engines.pool.updates import UpdatableFleet
 from engines.protocol import Piece, Request
+
+logger = logging.getLogger(__name__)
 
 _MAX_SETBACKS = 8
 _RETRY_SECONDS = 0.25
@@ -145,8 +148,9 @@ class Pool(UpdatableFleet):
             setbacks.full.add(member.id)
             return
         if isinstance(error, Faulty):
+            logger.warning("%s", error)
             setbacks.faulty[member.id] = error
-        elif isinstance(error, Unreachable):
+        elif isinstance(error, Unreachable) and member.answering:
             member.lose(str(error))
             member.look.set()
             self._refresh()

@@ -25,9 +25,12 @@ class UpdatableFleet(Fleet):
         """End a pause in which the weights of `version` were sent to the engines. Without a pause, none is labelled."""
         return await self._in_turn(lambda: self._resume(version))
 
-    async def load(self, model_path: str, version: int) -> Update:
-        """Pause, have every engine load the checkpoint, and resume. If none can, the version and the pause stay."""
-        return await self._in_turn(lambda: self._load(model_path, version))
+    async def load(self, model_path: str, version: int, *, trial: bool = True) -> Update:
+        """Pause, have every engine load the checkpoint, and resume. If none can, the version and the pause stay.
+
+        A truncated or mismatched checkpoint kills SGLang. With `trial`, one engine loads it before the others may.
+        """
+        return await self._in_turn(lambda: self._load(model_path, version, trial))
 
     async def _in_turn(self, update: Callable[[], Awaitable[Update]]) -> Update:
         async def run() -> Update:
@@ -43,9 +46,8 @@ class UpdatableFleet(Fleet):
 
         async def stop(member: Member) -> None:
             was_paused = (await member.engine.status()).paused
-            member.owed_resume = True
+            member.paused, member.owed_resume = True, False
             mark = await member.engine.pause()
-            member.paused = True
             if earlier is None or (was_paused and (member.id, mark) in earlier.items()):
                 held[member.id] = mark
 
@@ -63,10 +65,12 @@ class UpdatableFleet(Fleet):
         held = self.weights.held or {}
 
         async def label(member: Member) -> None:
+            was_suspect, member.suspect = member.suspect, True
             status = await member.engine.status()
             member.version, member.paused = status.version, status.paused
-            member.owed_resume |= status.paused
+            # A server that is starting looks paused too, so it must also be the run that the pause stopped.
             if not status.paused or (member.id, await member.engine.pause()) not in held.items():
+                member.suspect = was_suspect
                 raise Faulty(f"Engine {member.engine.name} did not stay paused throughout, so its weights are unknown")
             await member.engine.label(version)
             member.version, member.suspect = version, False
@@ -75,21 +79,29 @@ class UpdatableFleet(Fleet):
         model_path = self.weights.model_path if version == self.version else None
         return await self._go_on(Weights(version, model_path), update)
 
-    async def _load(self, model_path: str, version: int) -> Update:
+    async def _load(self, model_path: str, version: int, trial: bool) -> Update:
         self._refuse_lower(version)
         before = self.weights
         stopped = await self._pause()
+
+        harmed: list[str] = []
 
         async def load(member: Member) -> None:
             try:
                 await member.engine.load(model_path, version)
             except (Damaged, Unreachable):
                 member.suspect = True
+                harmed.append(member.engine.name)
                 raise
             member.version, member.suspect = version, False
 
-        loaded = await self._command(self._among(stopped.done), load)
-        update = Update(loaded.done, stopped.failed | loaded.failed)
+        update, untried = Update([], stopped.failed), self._among(stopped.done)
+        while untried and (update.done or not harmed):
+            count = 1 if trial and not update.done else len(untried)
+            loaded, untried = await self._command(untried[:count], load), untried[count:]
+            update = Update(update.done + loaded.done, update.failed | loaded.failed)
+        for member in untried:
+            update.failed[member.id] = f"Engine {member.engine.name} was spared a checkpoint that broke {harmed[0]}"
         if update.done:
             for member in self._among(update.failed):
                 member.suspect = True
@@ -106,11 +118,11 @@ class UpdatableFleet(Fleet):
             member.paused = member.owed_resume = False
 
         self._set(replace(self.weights, version=weights.version, model_path=weights.model_path))
-        for member in self._members.values():
-            member.owed_resume &= not member.suspect
+        for member in self._fit():
+            member.owed_resume = member.paused and not member.suspect
             if member.behind(self.version):
                 member.evict()
-        resumed = await self._command([each for each in self._fit() if each.owed_resume and each.paused], resume)
+        resumed = await self._command([each for each in self._fit() if each.owed_resume], resume)
         self._set(replace(self.weights, paused=False, held=None))
         self._look_at_all()
         return Update([id for id in update.done if id not in resumed.failed], resumed.failed | update.failed)

@@ -115,7 +115,7 @@ def _judge(meta: wire.Meta | None, prompt_length: int, model: wire.Model) -> Non
     over_mask = msgspec.json.decode(meta.output_token_sampling_logprobs, type=list[list[float]]) if meta else []
     if meta is None or not over_mask or len(over_mask[0]) < 2:
         raise ValueError("it returns no sampling masks. Use SGLang 0.5.23 or later")
-    (_, first), (_, second) = columns.top_logprobs(meta.output_top_logprobs, 1, model.vocab_size)[0]
+    (_, first), (_, second) = columns.top_logprobs(bytes(meta.output_top_logprobs), 1, model.vocab_size)[0]
     best, next_best = sorted(over_mask[0], reverse=True)[:2]
     if abs(abs(first - second) - (best - next_best)) > 0.01 + 0.1 * (best - next_best):
         raise ValueError("its logprobs leave out the temperature. Start it without SGLANG_RETURN_ORIGINAL_LOGPROB")

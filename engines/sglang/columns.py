@@ -1,27 +1,18 @@
 """The lists of a reply as arrays. Each function raises `ValueError` for data that must not be stored."""
 
-from itertools import chain
+from typing import Literal
 
 import msgspec
 import numpy as np
+import simdjson
+from numpy.typing import NDArray
 
 from engines.protocol import Floats, Ints
 
-Json = bytes | msgspec.Raw
 _ROUNDING = 1e-5
 """How far above 0 a renormalised logprob can land in float32."""
 _LOWEST = float(np.finfo(np.float32).min)
 
-
-class _Entry(msgspec.Struct, array_like=True, gc=False):
-    logprob: float
-    token: int
-
-
-_ints = msgspec.json.Decoder(list[int]).decode
-_floats = msgspec.json.Decoder(list[float]).decode
-_entries = msgspec.json.Decoder(list[_Entry]).decode
-_rows = msgspec.json.Decoder(list[list[int]]).decode
 _alternatives = msgspec.json.Decoder(list[list[tuple[float | None, int, str | None]]]).decode
 
 
@@ -31,45 +22,49 @@ class Growing:
     def __init__(self) -> None:
         self._seen = b"["
 
-    def news(self, whole: Json) -> bytes:
-        text = bytes(whole)
-        rest = text[len(self._seen) :]
-        if not text.startswith(self._seen) or (self._seen != b"[" and rest[:1] not in b",]"):
+    def news(self, whole: bytes) -> bytes:
+        rest = whole[len(self._seen) :]
+        if not whole.startswith(self._seen) or (self._seen != b"[" and rest[:1] not in b",]"):
             raise ValueError("an event does not repeat the one before it")
-        self._seen = text[:-1]
+        self._seen = whole[:-1]
         return b"[" + rest.removeprefix(b",")
 
 
-def tokens_and_logprobs(ids: Json, entries: Json, vocab_size: int) -> tuple[Ints, Floats]:
-    tokens = _ints(ids)
-    try:
-        pairs = _entries(entries)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"a logprob is malformed ({error})") from error
-    if [pair.token for pair in pairs] != tokens:
-        raise ValueError(f"its {len(pairs)} logprobs are not those of its {len(tokens)} tokens")
-    return _within(np.array(tokens, np.int64), vocab_size), _logprobs([pair.logprob for pair in pairs])
+def tokens(text: bytes, vocab_size: int) -> Ints:
+    return _ids(_array(text), vocab_size)
 
 
-def mask_logprobs(values: Json, count: int) -> Floats:
-    logprobs = _logprobs(_floats(values))
-    if len(logprobs) != count:
-        raise ValueError(f"{count} tokens have {len(logprobs)} logprobs over their masks")
-    return logprobs
+def logprobs(text: bytes, tokens: Ints) -> Floats:
+    # An entry is [logprob, ID, null]. Without that null, the whole list is read in one step.
+    entries = np.frombuffer(_numbers(_array(text.replace(b"null]", b"0]")), "d", "a logprob"), np.float64)
+    if len(entries) != 3 * len(tokens) or entries[1::3].tobytes() != tokens.astype(np.float64).tobytes():
+        raise ValueError(f"its {len(entries) // 3} logprobs are not those of its {len(tokens)} tokens")
+    return _logprobs(entries[::3])
 
 
-def masks(text: Json, tokens: Ints, vocab_size: int) -> tuple[Ints, Ints]:
+def mask_logprobs(text: bytes, count: int) -> Floats:
+    values = np.frombuffer(_numbers(_array(text), "d", "a logprob"), np.float64)
+    if len(values) != count:
+        raise ValueError(f"{count} tokens have {len(values)} logprobs over their masks")
+    return _logprobs(values)
+
+
+def masks(text: bytes, tokens: Ints, vocab_size: int) -> tuple[Ints, Ints]:
     """The size of each token's mask, and the masks end to end."""
-    rows = _rows(text)
-    if len(rows) != len(tokens):
-        raise ValueError(f"{len(tokens)} tokens have {len(rows)} sampling masks")
-    if not all(map(list.__contains__, rows, tokens.tolist())):
+    rows = _array(text)
+    ids = _ids(rows, vocab_size)
+    sizes = np.array([len(row) if type(row) is simdjson.Array else 0 for row in rows], np.int32)
+    ends = sizes.cumsum()
+    if len(sizes) != len(tokens) or (len(ends) and ends[-1] != len(ids)):
+        raise ValueError(f"{len(tokens)} tokens have {len(sizes)} sampling masks")
+    inside = np.zeros(len(tokens), np.bool_)
+    inside[ends.searchsorted((ids == tokens.repeat(sizes)).nonzero()[0], "right")] = True
+    if np.count_nonzero(inside) != len(tokens):
         raise ValueError("a token is outside its sampling mask")
-    sizes = np.fromiter(map(len, rows), np.int32, len(rows))
-    return sizes, _within(np.fromiter(chain.from_iterable(rows), np.int64, sizes.sum()), vocab_size)
+    return sizes, ids
 
 
-def top_logprobs(text: Json, count: int, vocab_size: int) -> list[list[tuple[int, float]]]:
+def top_logprobs(text: bytes, count: int, vocab_size: int) -> list[list[tuple[int, float]]]:
     # JSON has no -inf, so an alternative that cannot be drawn comes as null.
     rows = [[(token, logprob) for logprob, token, _ in row if logprob is not None] for row in _alternatives(text)]
     if len(rows) != count:
@@ -87,13 +82,33 @@ def captured(what: str, data: bytes | None, count: int, shape: tuple[int, int] |
     return np.frombuffer(data, np.int32).reshape(count, *shape)
 
 
-def _within(ids: np.typing.NDArray[np.int64], vocab_size: int) -> Ints:
-    if len(ids) and ids.view(np.uint64).max() >= vocab_size:
+def _array(text: bytes) -> simdjson.Array:
+    try:
+        array = simdjson.Parser().parse(text)
+    except RuntimeError as error:
+        raise ValueError(str(error)) from error
+    if not isinstance(array, simdjson.Array):
+        raise ValueError("a list is missing")
+    return array
+
+
+def _numbers(array: simdjson.Array, kind: Literal["d", "u"], what: str) -> bytes:
+    """Every number in the array, however nested, as 8 bytes each. No Python object is made for any."""
+    try:
+        return array.as_buffer(of_type=kind)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{what} is null or not a number of the right kind") from error
+
+
+def _ids(array: simdjson.Array, vocab_size: int) -> Ints:
+    ids = np.frombuffer(_numbers(array, "u", "a token"), np.uint64)
+    # On the short arrays of a stream, argmax costs a fraction of max.
+    if len(ids) and ids.item(ids.argmax()) >= vocab_size:
         raise ValueError("a token is outside the vocabulary")
     return ids.astype(np.int32)
 
 
-def _logprobs(values: list[float]) -> Floats:
-    if values and not (min(values) >= _LOWEST and max(values) <= _ROUNDING):
+def _logprobs(values: NDArray[np.float64]) -> Floats:
+    if len(values) and not (values.item(values.argmin()) >= _LOWEST and values.item(values.argmax()) <= _ROUNDING):
         raise ValueError("a logprob is positive or not finite")
-    return np.array(values, np.float32)
+    return values.astype(np.float32)

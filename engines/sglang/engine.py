@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import timedelta
 
-from pyreqwest.client import Client, ClientBuilder
 from pyreqwest.exceptions import PyreqwestError
 from pyreqwest.response import Response
 from tokenizers import Tokenizer
@@ -15,8 +15,9 @@ from tokenizers import Tokenizer
 from engines.errors import Damaged, Faulty, Misfit, NotReady, Unreachable
 from engines.protocol import Limits, Piece, Request, Status
 from engines.sglang import admission, wire
-from engines.sglang.control import CONNECT_SECONDS, IDLE_SECONDS, Control
+from engines.sglang.control import Control
 from engines.sglang.reader import Reader
+from engines.sglang.transport import cancellable, events, open_client, streamed
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class SGLangEngine:
         self._model = wire.Model(vocab_size, experts, indexer)
         headers = {"authorization": f"Bearer {key}"} if key else {}
         self._control = Control(self._url, headers)
-        self._client = _client(headers)
+        self._client = open_client(headers)
         self._incremental = False
         self._version = 0
         self._aborts: set[asyncio.Task[None]] = set()
@@ -81,19 +82,11 @@ class SGLangEngine:
         try:
             post = self._client.post(self._url + "/generate").body_bytes(body)
             if request.stream:
-                async with post.streamed_read_buffer_limit(0).build_streamed() as response:
-                    await self._raise_for_status(response, reader)
-                    async with aclosing(self._events(response)) as events:
-                        while not (piece := reader.read(await anext(events))).finish:
-                            if len(piece.tokens):
-                                yield piece
-                    # Only a connection that was read to its end is used again.
-                    while reader.ended and await response.body_reader.read_chunk() is not None:
-                        pass
+                async with streamed(post) as response, aclosing(self._pieces(response, reader)) as pieces:
+                    while not (piece := await anext(pieces)).finish:
+                        yield piece
             else:
-                response = await post.build().send()
-                await self._raise_for_status(response, reader)
-                piece = reader.read(memoryview(await response.bytes()))
+                piece = await _whole(await cancellable(post.build().send()), reader)
         except PyreqwestError as error:
             raise Unreachable(f"Engine {self.name} did not finish its answer: {error.message}") from error
         finally:
@@ -105,10 +98,23 @@ class SGLangEngine:
         yield piece
 
     async def pause(self) -> str:
-        await self._control.call("/pause_generation", {"mode": "retract"}, timeout=_COMMAND_SECONDS)
-        # That call returns before the scheduler has heard of it. The flush comes after it, and is answered.
-        await self._flush()
-        return bytes((await self._server_info()).startup_time).decode()
+        was_running = await self._control.ready()
+        deadline = time.monotonic() + _COMMAND_SECONDS
+        while True:
+            await self._control.call("/pause_generation", {"mode": "retract"}, timeout=_COMMAND_SECONDS)
+            try:
+                # The pause is answered before the scheduler has heard of it. The flush is answered by the scheduler.
+                await self._flush()
+            except Faulty:
+                if not was_running:
+                    raise
+                # A request whose grammar is compiling blocks every flush, and only a running scheduler moves it on.
+                await self._control.call("/continue_generation", {}, timeout=_COMMAND_SECONDS)
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.1)
+            else:
+                return bytes((await self._server_info()).startup_time).decode()
 
     async def load(self, model_path: str, version: int) -> None:
         await self._flush()
@@ -142,49 +148,30 @@ class SGLangEngine:
         return await self._control.read(admission.ServerInfo, "/server_info", timeout=_COMMAND_SECONDS)
 
     async def _flush(self) -> None:
-        if (await self._control.send("/flush_cache", {}, timeout=_COMMAND_SECONDS)).status_code != 200:
-            # A request that waits for its grammar to compile is not retracted, and blocks the flush all pause long.
-            await self._control.call("/abort_request", {"abort_all": True})
-            await self._control.call("/flush_cache?timeout=30", {}, timeout=_COMMAND_SECONDS)
+        await self._control.call("/flush_cache", {}, timeout=_COMMAND_SECONDS)
 
-    async def _raise_for_status(self, response: Response, reader: Reader) -> None:
+    async def _pieces(self, response: Response, reader: Reader) -> AsyncGenerator[Piece, None]:
         if response.status != 200:
-            reader.ended = True
-            raise wire.failure(self.name, response.status, wire.complaint(bytes(await response.bytes())))
-
-    async def _events(self, response: Response) -> AsyncGenerator[bytes, None]:
-        partial: list[bytes] = []
-        while (chunk := await response.body_reader.read_chunk()) is not None:
-            *lines, rest = bytes(chunk).split(b"\n")
-            if lines:
-                lines[0] = b"".join([*partial, lines[0]])
-                partial.clear()
-            partial.append(rest)
-            for line in lines:
-                if line.startswith(b"data: {"):
-                    yield line[6:]
+            yield await _whole(response, reader)
+        async with aclosing(events(response)) as stream:
+            async for event in stream:
+                piece = reader.read(event)
+                if reader.ended:
+                    # Only a connection that was read to its end is used again.
+                    await anext(stream, None)
+                if piece.finish or len(piece.tokens):
+                    yield piece
         raise Unreachable(f"Engine {self.name} ended a stream before its reply was finished")
 
     async def _abort(self, rid: str) -> None:
         """Thousands can be due at once, so they go by the same client as the requests."""
         try:
             post = self._client.post(self._url + "/abort_request").body_json({"rid": rid})
-            await post.timeout(timedelta(seconds=5)).build().send()
+            await cancellable(post.timeout(timedelta(seconds=5)).build().send())
         except PyreqwestError as error:
             logger.debug("Engine %s did not take an abort: %s", self.name, error.message)
 
 
-def _client(headers: dict[str, str]) -> Client:
-    """A reply may be silent for hours, so there is no read timeout: TCP probes find a host that has vanished."""
-    return (
-        ClientBuilder()
-        .default_headers({"content-type": "application/json", **headers})
-        .no_proxy()
-        .follow_redirects(False)
-        .connect_timeout(timedelta(seconds=CONNECT_SECONDS))
-        .pool_idle_timeout(timedelta(seconds=IDLE_SECONDS))
-        .tcp_keepalive(timedelta(seconds=15))
-        .tcp_keepalive_interval(timedelta(seconds=5))
-        .tcp_keepalive_retries(3)
-        .build()
-    )
+async def _whole(response: Response, reader: Reader) -> Piece:
+    body = memoryview(await cancellable(response.bytes()))
+    return reader.read(body) if response.status == 200 else reader.read_error(response.status, bytes(body))

@@ -10,6 +10,8 @@ from engines.protocol import Finish, Ints, Piece, Request
 from engines.sglang import columns, wire
 
 _FINISHES: dict[str, Finish] = {"stop": "stop", "length": "length", "abort": "abort"}
+_ABORTED_COMPILING = "Aborted by AbortReq."
+"""An ordinary abort of a request whose grammar is still compiling. It comes as a 400."""
 _NO_LISTS = [b"[]"] * 5
 
 
@@ -30,8 +32,15 @@ class Reader:
     def read(self, data: bytes | memoryview) -> Piece:
         try:
             return self._read(wire.decode_event(data))
-        except (ValueError, OverflowError) as error:
+        except ValueError as error:
             raise Faulty(f"Engine {self._name} sent data that cannot be stored: {error}") from error
+
+    def read_error(self, status: int, body: bytes) -> Piece:
+        self.ended = True
+        message = wire.complaint(body)
+        if message == _ABORTED_COMPILING:
+            return self._cut()
+        raise wire.failure(self._name, status, message)
 
     def _read(self, event: wire.Event) -> Piece:
         meta = event.meta_info
@@ -74,13 +83,14 @@ class Reader:
         return piece
 
     def _piece(self, event: wire.Event, meta: wire.Meta) -> Piece:
-        lists: list[columns.Json] = [
+        raw = [
             event.output_ids,
             meta.output_token_logprobs,
             meta.output_token_sampling_mask,
             meta.output_token_sampling_logprobs,
             meta.output_top_logprobs,
         ]
+        lists = [bytes(each) for each in raw]
         if self._growing:
             lists = [growing.news(whole) for growing, whole in zip(self._growing, lists, strict=True)]
         piece = self._parse(*lists)
@@ -92,10 +102,11 @@ class Reader:
             raise ValueError(f"it sent {total} tokens where {self._request.max_new_tokens} were allowed")
         return piece
 
-    def _parse(self, *lists: columns.Json) -> Piece:
+    def _parse(self, *lists: bytes) -> Piece:
         ids, entries, masks, mask_logprobs, tops = lists
         vocab_size = self._model.vocab_size
-        tokens, logprobs = columns.tokens_and_logprobs(ids, entries, vocab_size)
+        tokens = columns.tokens(ids, vocab_size)
+        logprobs = columns.logprobs(entries, tokens)
         piece = Piece(tokens=tokens, logprobs=logprobs, versions=np.empty(len(tokens), np.int32))
         if self._request.masks:
             piece.mask_sizes, piece.mask_ids = columns.masks(masks, tokens, vocab_size)
