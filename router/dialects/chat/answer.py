@@ -5,8 +5,9 @@ from collections import Counter
 import msgspec
 
 from router.dialects.chat.request import ChatBody, to_request
+from router.dialects.events import event, left_open
 from router.dialects.protocol import Choice, Completion, Logprob, Step
-from router.dialects.reading import decode, event
+from router.dialects.reading import decode
 from router.problems import Problem, openai_error
 from sessions.messages import JsonObject, Message, ToolCall
 from sessions.turns import CallKey
@@ -31,6 +32,7 @@ class ChatTranslation:
 
     def begin(self, call: CallKey, prompt_tokens: int) -> bytes:
         self._chunk_head = self._head(call, "chat.completion.chunk")
+        self._chunk_start = left_open(event(self._chunk_head))
         self._calls: Counter[int] = Counter()
         return b"".join(
             self._chunk(index, {"role": "assistant", "content": ""}) for index in range(self.request.choices)
@@ -68,7 +70,7 @@ class ChatTranslation:
 
     def _chunk(self, index: int, delta: JsonObject, logprobs: list[Logprob] | None = None) -> bytes:
         choice = {"index": index, "delta": delta, "logprobs": _logprobs(logprobs), "finish_reason": None}
-        return event(self._chunk_head | {"choices": [choice]})
+        return b'%b"choices":[%b]}\n\n' % (self._chunk_start, msgspec.json.encode(choice))
 
 
 def wire_message(message: Message) -> JsonObject:

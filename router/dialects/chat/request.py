@@ -2,7 +2,6 @@
 
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from router.dialects.protocol import ChatRequest
@@ -11,15 +10,18 @@ from router.dialects.reading import (
     MAX_TOOLS,
     Alternatives,
     Count,
+    Refused,
     StopString,
     StopStrings,
+    arguments_text,
+    frame_of,
+    missing,
     refuse_used,
     stop_strings,
     unsupported,
+    unsupported_type,
 )
-from sessions.errors import Invalid
-from sessions.messages import Demands, Frame, JsonObject, Message, Tool, ToolCall
-from sessions.sampling import Asked
+from sessions.messages import Demands, JsonObject, Message, Tool, ToolCall
 
 MAX_CHOICES = 128
 
@@ -79,31 +81,13 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Refused(Asked, kw_only=True):
-    """Fields of OpenAI's, SGLang's and vLLM's that would change the reply, and that only the router may set."""
-
-    input_ids: object = None
-    lora_path: object = None
+class ChatRefused(Refused, kw_only=True):
     functions: object = None
     audio: object = None
     web_search_options: object = None
-    chat_template: object = None
-    continue_final_message: object = None
-    echo: object = None
-    ignore_eos: object = None
-    min_tokens: object = None
-    stop_regex: object = None
-    regex: object = None
-    ebnf: object = None
-    structured_outputs: object = None
-    guided_json: object = None
-    guided_regex: object = None
-    guided_choice: object = None
-    guided_grammar: object = None
-    custom_logit_processor: object = None
 
 
-class ChatBody(Refused, kw_only=True):
+class ChatBody(ChatRefused, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[list[ChatTool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
@@ -122,25 +106,18 @@ class ChatBody(Refused, kw_only=True):
     stream_options: StreamOptions | None = None
     modalities: list[str] | None = None
     add_generation_prompt: bool | None = None
-    logprob_start_len: int | None = None
-
-
-_REFUSED = [name for name in Refused.__struct_fields__ if name not in Asked.__struct_fields__]
 
 
 def to_request(body: ChatBody) -> ChatRequest:
-    refuse_used(body, _REFUSED)
-    if body.logprob_start_len is not None:
-        raise unsupported("`logprob_start_len`", "logprob_start_len")
+    refuse_used(body, ChatRefused)
     if body.add_generation_prompt is False:
         raise unsupported("`add_generation_prompt: false`", "add_generation_prompt")
     if body.modalities and body.modalities != ["text"]:
         raise unsupported("Output other than text", "modalities")
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     return ChatRequest(
         messages=tuple(map(_message, body.messages)),
         sampling=body,
-        frame=Frame(_tools(body.tools or [], "tools"), {**effort, **(body.chat_template_kwargs or {})}),
+        frame=frame_of(_tools(body.tools or [], "tools"), body.chat_template_kwargs, effort=body.reasoning_effort),
         demands=_demands(body),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         stop=stop_strings(body.stop),
@@ -163,23 +140,21 @@ def _message(message: ChatMessage) -> Message:
     if role == "tool":
         return Message(role, content or "", "", (), message.tool_call_id or "", message.name or "")
     if content is None:
-        raise Invalid(f"A {role} message needs `content`.", param="messages")
+        raise missing(f"A {role} message", "content", "messages")
     return Message("system" if role == "developer" else role, content, "", (), "", message.name or "")
 
 
 def _text(part: Part) -> str:
     if part.type not in ("text", "refusal"):
-        raise unsupported(f"Content of type `{part.type[:40]}`", "messages")
+        raise unsupported_type("Content", part.type, "messages")
     text = part.text if part.type == "text" else part.refusal
     if text is None:
-        raise Invalid(f"A content part of type `{part.type}` needs `{part.type}`.", param="messages")
+        raise missing(f"A content part of type `{part.type}`", part.type, "messages")
     return text
 
 
 def _tool_call(call: ChatToolCall) -> ToolCall:
-    arguments = call.function.arguments
-    text = msgspec.json.encode(arguments).decode() if isinstance(arguments, dict) else arguments or ""
-    return ToolCall(call.id or "", call.function.name, text)
+    return ToolCall(call.id or "", call.function.name, arguments_text(call.function.arguments))
 
 
 def _tools(tools: list[ChatTool], param: str) -> tuple[Tool, ...]:
@@ -188,9 +163,9 @@ def _tools(tools: list[ChatTool], param: str) -> tuple[Tool, ...]:
 
 def _function(tool: ChatTool, param: str) -> Tool:
     if tool.type != "function":
-        raise unsupported(f"A tool of type `{tool.type[:40]}`", param)
+        raise unsupported_type("A tool", tool.type, param)
     if tool.function is None:
-        raise Invalid("A tool of type `function` needs `function`.", param=param)
+        raise missing("A tool of type `function`", "function", param)
     return tool.function
 
 
@@ -211,5 +186,5 @@ def _schema(format: ResponseFormat | None) -> JsonObject | None:
     if format.type == "json_object":
         return {"type": "object"}
     if format.json_schema is None or format.json_schema.schema is None:
-        raise Invalid("A response_format of type `json_schema` needs `json_schema.schema`.", param="response_format")
+        raise missing("A response_format of type `json_schema`", "json_schema.schema", "response_format")
     return format.json_schema.schema
