@@ -105,11 +105,11 @@ class Pool(UpdatableFleet):
     def _admit(self, request: Request) -> Request:
         """A copy that no engine can choke on: SGLang dies of an ID outside its vocabulary."""
         size = self._vocab_size
-        tokens = np.asarray(request.tokens)
-        if not len(tokens) or request.max_new_tokens < 1:
+        if not len(request.tokens) or request.max_new_tokens < 1:
             raise Rejected("A request needs a prompt, and room for at least one token")
         # Read as unsigned, a negative ID is too large, so one pass finds both kinds.
-        if tokens.view(f"u{tokens.itemsize}").max() >= size:
+        ids = request.tokens.view(np.uint32)
+        if ids.item(ids.argmax()) >= size:
             raise Rejected(f"The prompt has a token ID outside the vocabulary of {size}")
         for token in (*request.stop_tokens, *(request.logit_bias or ())):
             if not 0 <= token < size:

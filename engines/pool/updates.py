@@ -32,6 +32,10 @@ class UpdatableFleet(Fleet):
         """
         return await self._in_turn(lambda: self._load(model_path, version, trial))
 
+    async def close(self) -> None:
+        async with self._turn:
+            await super().close()
+
     async def _in_turn(self, update: Callable[[], Awaitable[Update]]) -> Update:
         async def run() -> Update:
             async with self._turn:
