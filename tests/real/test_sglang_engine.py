@@ -157,21 +157,29 @@ async def test_aborts_are_never_seen(fleet, server, pool, retracted):
         fleet.assert_replays(request, reply)
 
 
-async def test_a_grammar_is_kept_through_an_abort_and_a_push_while_it_compiles(fleet, server, pool):
-    text = "".join(f"{server.url} {number}. " for number in range(8))
-    schema = {"type": "object", "properties": {f"{server.url}/{number}": {"type": "number"} for number in range(150)}}
-    tags = [{"type": "const_string", "value": text}, {"type": "json_schema", "json_schema": schema}]
-    grammars = [json.dumps({"type": "structural_tag", "format": tag}) for tag in tags]
-    requests = [ask(grammar=grammar, masks=True, stream=True, max_new_tokens=400) for grammar in grammars]
-    turns = asyncio.gather(*(draw(pool, request) for request in requests))
-    await asyncio.sleep(0.05)
+def under_grammar(tag, **fields):
+    return ask(grammar=json.dumps({"type": "structural_tag", "format": tag}), masks=True, stream=True, **fields)
+
+
+async def test_a_grammar_is_kept_through_an_abort(fleet, server, pool):
+    text = "".join(f"{number} green bottles. " for number in range(30))
+    request = under_grammar({"type": "const_string", "value": text}, max_new_tokens=1000)
+    turns = await under_way(pool, [request])
     await call(server, "/abort_request", {"abort_all": True})
-    await asyncio.sleep(0.05)
+    (reply,) = await turns
+    assert fleet.tokenizer.decode(reply.tokens.tolist()) == text
+    fleet.assert_replays(request, reply)
+
+
+async def test_a_push_gets_past_a_grammar_that_is_compiling(fleet, server, pool):
+    slow = {f"field {number}": {"type": "string", "maxLength": 40 + number} for number in range(6)}
+    request = under_grammar({"type": "json_schema", "json_schema": {"type": "object", "properties": slow}})
+    turn = asyncio.create_task(draw(pool, request))
+    async with asyncio.timeout(30):
+        while (await call(server, "/flush_cache", {})).status_code == 200:
+            pass
     await fleet.push(pool)
-    replies = await turns
-    assert fleet.tokenizer.decode(replies[0].tokens.tolist()) == text
-    for request, reply in zip(requests, replies, strict=True):
-        fleet.assert_replays(request, reply)
+    fleet.assert_replays(request, await turn)
 
 
 @pytest.mark.parametrize("stream", [False, True])
