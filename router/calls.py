@@ -28,6 +28,10 @@ class Call:
         self._timer: asyncio.TimerHandle | None = None
         self._rejoined: asyncio.Event | None = None
 
+    @property
+    def heard(self) -> bool:
+        return bool(self._listeners)
+
     def publish(self, step: Step) -> None:
         self.steps.append(step)
         self._notify()
@@ -53,12 +57,12 @@ class Call:
             yield
         finally:
             self._listeners.remove(notify)
-            if not self._listeners and self.result is None:
+            if not self.heard and self.result is None:
                 self._timer = asyncio.get_running_loop().call_later(self._grace, self.abort, ABANDONED)
 
     async def seal(self) -> None:
         """Wait until somebody is listening. From then on the call cannot be aborted."""
-        while not self._listeners:
+        while not self.heard:
             self._rejoined = asyncio.Event()
             await self._rejoined.wait()
         self.task = None

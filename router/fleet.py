@@ -1,39 +1,179 @@
-"""The pool, filled with the engines that the options name."""
+"""The pool, kept in step with the store. A pause is stored before it begins, and stays until its end is stored."""
 
 import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-from engines.errors import EngineError
-from engines.pool import Pool
-from engines.protocol import Engine
-from engines.sglang import SGLangEngine
+import msgspec
+
+from engines.errors import EngineError, NotReady, Unreachable
+from engines.pool import Pool, Update, Weights
+from router.engines import EMBEDDED, check_captures, embedded_engine, engine_id, sglang_engine
 from router.model import Model
 from router.options import ServeOptions
-from sessions.errors import Unusable
+from sessions.errors import Conflict, Invalid, NotFound, Unavailable, Unusable
+from sessions.store import fleet as store
+from sessions.store.database import Database
+
+logger = logging.getLogger(__name__)
+
+_SYNC_SECONDS = 0.5
 
 
-async def start_pool(options: ServeOptions, model: Model) -> Pool:
-    tokenizer, checkpoint = model.vocabulary.tokenizer, model.checkpoint
-    pool = Pool(tokenizer=tokenizer, vocab_size=checkpoint.vocab_size)
-    engines: list[Engine] = [
-        SGLangEngine(
-            url,
-            tokenizer=tokenizer,
-            vocab_size=checkpoint.vocab_size,
-            key=options.engine_key,
-            experts=checkpoint.experts if options.routed_experts else None,
-            indexer=checkpoint.indexer if options.indexer_topk else None,
+class Fleet:
+    def __init__(self, options: ServeOptions, model: Model, database: Database) -> None:
+        self._options = options
+        self._model = model
+        self._database = database
+        self._version_seen = asyncio.Event()
+        self._weights_lock = asyncio.Lock()
+        self._list_lock = asyncio.Lock()
+        self._draining: dict[str, asyncio.Task[None]] = {}
+        self._follower: asyncio.Task[None] | None = None
+        self.pool = Pool(
+            tokenizer=model.vocabulary.tokenizer,
+            vocab_size=model.checkpoint.vocab_size,
+            patience=options.engine_wait,
+            check_interval=options.health_interval,
+            on_version=lambda _: self._version_seen.set(),
         )
-        for url in options.engine
-    ]
-    try:
-        if not engines:
-            from engines.embedded import EmbeddedEngine
 
-            adapters = dict(pair.split("=", 1) for pair in options.adapter)
-            engines.append(EmbeddedEngine(checkpoint.path, tokenizer, device=options.device, adapters=adapters))
-        for index, engine in enumerate(engines):
-            await pool.add(engine, id=str(index))
-    except EngineError as error:
-        await asyncio.gather(pool.close(), *(engine.close() for engine in engines))
-        raise Unusable(str(error)) from error
-    return pool
+    async def start(self) -> None:
+        options = self._options
+        check_captures(options, self._model)
+        await self._sync_weights()
+        known = await self._database.read(store.engines)
+        flagged = {engine_id(url): url for url in options.engine}
+        joins = [self._join_at_start(url, known=id in known) for id, url in flagged.items()] or [self._join_embedded()]
+        for result in await asyncio.gather(*joins, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise Unusable(str(result)) if isinstance(result, EngineError) else result
+        await self._database.write(store.set_flagged, flagged)
+        await self._sync()
+        self._follower = asyncio.create_task(self._follow())
+
+    async def close(self) -> None:
+        if self._follower:
+            self._follower.cancel()
+            await asyncio.wait([self._follower])
+        await self.pool.close()
+        await asyncio.gather(*self._draining.values())
+
+    async def add(self, url: str) -> str:
+        id = engine_id(url)
+        async with self._list_lock:
+            if id in self._draining:
+                raise Conflict("This engine is being drained. Add it again once it is gone.", code="engine_draining")
+            if id not in self._ids():
+                try:
+                    await self._join(url)
+                except Unreachable as error:
+                    raise Invalid(str(error), code="engine_unreachable", param="url") from None
+            await self._database.write(store.add_engine, id, url)
+        return id
+
+    async def remove(self, id: str) -> None:
+        """Returns once the engine's turns have ended."""
+        async with self._list_lock:
+            if id not in self._ids():
+                raise NotFound("No such engine. GET /engines lists them.", code="engine_not_found")
+            await self._database.write(store.remove_engine, id)
+            draining = self._drain(id)
+        await asyncio.shield(draining)
+
+    async def pause(self) -> Update:
+        return await self._update(self.pool.pause, pausing=True)
+
+    async def resume(self, version: int) -> Update:
+        return await self._update(lambda: self.pool.resume(version), version=version)
+
+    async def load(self, model_path: str, version: int) -> Update:
+        return await self._update(lambda: self.pool.load(model_path, version), version=version, pausing=True)
+
+    async def _update(
+        self, command: Callable[[], Awaitable[Update]], *, version: int | None = None, pausing: bool = False
+    ) -> Update:
+        await self._sync_list()
+        async with self._weights_lock:
+            await self._sync_weights()
+            if version is not None and version < self.pool.version:
+                raise Conflict(
+                    f"Version {version} is lower than the current version, {self.pool.version}. Versions count pushes: "
+                    "push an older checkpoint under a new version.",
+                    code="version_outdated",
+                    param="version",
+                )
+            if pausing:
+                await self._database.write(store.begin_pause)
+            update = await command()
+            await self._database.write(store.save_weights, _stored(self.pool.weights))
+            return update
+
+    async def _join(self, url: str) -> None:
+        engine = sglang_engine(url, self._options, self._model)
+        try:
+            await self.pool.add(engine, id=engine_id(url))
+        except EngineError:
+            await engine.close()
+            raise
+
+    async def _join_at_start(self, url: str, *, known: bool) -> None:
+        """An engine that has never answered is probably a mistake. One that served before may well come back."""
+        try:
+            await self._join(url)
+        except Unreachable as error:
+            if not known and not isinstance(error, NotReady):
+                raise
+            logger.warning("%s. It joins when it answers.", str(error).rstrip("."))
+
+    async def _join_embedded(self) -> None:
+        await self.pool.add(await embedded_engine(self._options, self._model), id=EMBEDDED)
+
+    async def _follow(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._version_seen.wait(), _SYNC_SECONDS)
+            self._version_seen.clear()
+            with suppress(Unavailable):
+                await self._sync()
+
+    async def _sync(self) -> None:
+        async with self._weights_lock:
+            await self._sync_weights()
+        if not self._list_lock.locked():
+            await self._sync_list()
+
+    async def _sync_weights(self) -> None:
+        weights = await self._database.read(store.weights)
+        self.pool.adopt(_loaded(weights))
+        if self.pool.version > weights.version:
+            await self._database.write(store.raise_version, self.pool.version)
+
+    async def _sync_list(self) -> None:
+        async with self._list_lock:
+            urls, present = await self._database.read(store.engines), self._ids()
+            for id, url in urls.items():
+                if id not in present:
+                    self.pool.remember(sglang_engine(url, self._options, self._model), id=id)
+            for id in present - urls.keys() - {EMBEDDED}:
+                self._drain(id)
+
+    def _drain(self, id: str) -> asyncio.Task[None]:
+        if id not in self._draining:
+            self._draining[id] = asyncio.create_task(self.pool.remove(id))
+            self._draining[id].add_done_callback(lambda _: self._draining.pop(id))
+        return self._draining[id]
+
+    def _ids(self) -> set[str]:
+        return {engine.id for engine in self.pool.describe()}
+
+
+def _loaded(stored: store.StoredWeights) -> Weights:
+    held = msgspec.json.decode(stored.held, type=dict[str, str | None]) if stored.held else None
+    return Weights(stored.version, stored.model_path, bool(stored.paused), held)
+
+
+def _stored(weights: Weights) -> store.StoredWeights:
+    held = None if weights.held is None else msgspec.json.encode(weights.held).decode()
+    return store.StoredWeights(weights.version, weights.model_path, int(weights.paused), held)

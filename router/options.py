@@ -11,6 +11,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from sessions.session import ID_PREFIX, MAX_TEMPERATURE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+POSITIONAL = "positional"
+"""In a field's `Annotated`: it is given without a flag."""
 
 
 def is_loopback(host: str | None) -> bool:
@@ -53,6 +55,15 @@ class Options(BaseSettings):
     )
 
 
+class RemoteOptions(Options):
+    """Of a command that talks to a running router."""
+
+    url: Url = "http://127.0.0.1:8000"
+    """The router's URL."""
+    admin_key: Key | None = Field(None, repr=False)
+    """The router's admin key."""
+
+
 class ModelOptions(Options):
     model: str = DEFAULT_MODEL
     """A model's name on Hugging Face, or its folder."""
@@ -67,6 +78,10 @@ class ServeOptions(ModelOptions):
     """An SGLang server's URL; repeat it for several. With none, the embedded engine serves the model."""
     engine_key: Key | None = Field(None, repr=False)
     """The SGLang servers' API key."""
+    engine_wait: float = Field(120, ge=0)
+    """Seconds for which a turn waits while no engine is usable. A pause does not count."""
+    health_interval: float = Field(2, gt=0)
+    """Seconds between an engine's health checks."""
     temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
     """The temperature of training sessions that give none."""
     host: str = "127.0.0.1"

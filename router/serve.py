@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppres
 import uvicorn
 
 from router.cache import SessionCache
-from router.fleet import start_pool
+from router.fleet import Fleet
 from router.housekeeping import keep_house
 from router.http.app import create_app
 from router.model import Model
@@ -72,9 +72,10 @@ async def open_service(options: ServeOptions, model: Model) -> AsyncIterator[Ser
             captures=" ".join(flag for flag, on in captures.items() if on),
         )
         stack.push_async_callback(database.close)
-        pool = await start_pool(options, model)
-        stack.push_async_callback(pool.close)
-        service = Service(options, model, database, pool, SessionCache(database, options.cache_mb * 2**20))
+        fleet = Fleet(options, model, database)
+        stack.push_async_callback(fleet.close)
+        await fleet.start()
+        service = Service(options, model, database, fleet.pool, fleet, SessionCache(database, options.cache_mb * 2**20))
         stack.push_async_callback(_stop, service, asyncio.create_task(keep_house(service)))
         yield service
 

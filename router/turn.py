@@ -34,7 +34,7 @@ class _Plan:
 
 async def take_turn(service: Service, opened: OpenSession, request: ChatRequest, call: Call) -> list[Turn]:
     model, session, tree = service.model, opened.session, opened.tree
-    settings, limits = session.settings, service.limits
+    settings, limits = session.settings, service.pool.limits or await service.pool.first_limits()
     window = Window.of(limits, settings)
     sampling = resolve(settings, request.sampling, mask_limit=limits.mask_size)
 

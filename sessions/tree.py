@@ -80,8 +80,7 @@ class Tree:
                 or (reusable is not None and not reusable(turn, start))
             ):
                 continue
-            # An echo that is the stored object itself came from a request that named this turn.
-            likeness += (exchange.reply.tool_calls == messages[end].tool_calls) + (exchange.reply is messages[end])
+            likeness += _likeness(exchange.reply, messages[end])
             children = self._children.get(turn.number, ())
             rank = (end + 1, likeness, not (children or self._is_being_continued(turn)), turn.number)
             if rank > best_rank:
@@ -114,6 +113,14 @@ class Tree:
             if other.answered and other is not draft and other.parent == draft.parent
         )
         return min(reasons, key=_CLOSEST_FIRST.index, default=None)
+
+
+def _likeness(reply: Message, echo: Message) -> int:
+    """What speaks for this reply among those that the echo could mean."""
+    if reply is echo:
+        # The stored object itself: the request named this turn.
+        return 2
+    return not reply.tool_calls or reply.tool_calls[0].id == echo.tool_calls[0].id
 
 
 def _difference(draft: Draft, frame: Frame | None, messages: Sequence[Message], turn: Turn | None) -> BranchReason:

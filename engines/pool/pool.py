@@ -14,7 +14,7 @@ from engines.errors import EngineError, Faulty, Overloaded, Rejected, Spoiled, U
 from engines.pool.draft import Draft
 from engines.pool.member import Member
 from engines.pool.updates import UpdatableFleet
-from engines.protocol import Piece, Request
+from engines.protocol import Limits, Piece, Request
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +72,10 @@ class Pool(UpdatableFleet):
             member = self._members[id or await self._wait(session, group, setbacks)]
             version, evictions = self.version, member.evictions
             rest.cache_salt = str(version)
+            if member.limits:
+                # The engine may have joined, with a shorter context, after the request was made.
+                room = member.limits.context_length - len(rest.tokens)
+                rest.max_new_tokens = max(min(rest.max_new_tokens, room), 1)
             pieces = member.engine.generate(rest)
             error = last = None
             try:
@@ -97,6 +101,13 @@ class Pool(UpdatableFleet):
             if draft.length > had:
                 setbacks = _Setbacks(faulty=setbacks.faulty)
             self._note(setbacks, member, error)
+
+    async def first_limits(self) -> Limits:
+        """The limits, once an engine has answered. It waits as a request does."""
+        setbacks = _Setbacks()
+        while self.limits is None:
+            await self._wait_for_change(setbacks)
+        return self.limits
 
     def forget(self, session: str) -> None:
         """The session has ended, and needs its engine no longer."""

@@ -30,7 +30,8 @@ async def read(request: Request, model: type[Body]) -> Body:
 
 def refusal(errors: list[ErrorDetails]) -> Invalid:
     """Name the first few faults. Their input is not repeated, since it may be large or secret."""
-    places = [".".join(map(str, error["loc"]))[:100] for error in errors[:5]]
+    # pydantic names the members of a union, such as "literal['']", as if they were fields.
+    places = [".".join(str(part) for part in error["loc"] if "[" not in str(part))[:100] for error in errors[:5]]
     causes = [error["msg"].removeprefix("Value error, ") for error in errors[:5]]
     message = "; ".join(f"{place or 'The body'}: {cause}" for place, cause in zip(places, causes, strict=True))
     code = "invalid_json" if errors[0]["type"] == "json_invalid" else None

@@ -1,6 +1,6 @@
 """The routes that a trainer or a harness calls about sessions."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -66,12 +66,12 @@ async def inspect_session(request: Request, session_id: str) -> Response:
 @routes.get("/sessions", response_model=SessionPage)
 async def list_sessions(
     request: Request,
-    state: State | None = None,
-    cursor: Annotated[int, Query(ge=0, lt=2**63)] = 0,
+    state: State | Literal[""] = "",
+    cursor: Annotated[str, Query(pattern=r"^[0-9]{0,18}$")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Response:
     def page(db: Connection) -> Response:
-        found = sessions.page(db, state, cursor, limit + 1)
+        found = sessions.page(db, state or None, int(cursor or 0), limit + 1)
         next_cursor = str(found[limit - 1].key) if len(found) > limit else None
         return answer(SessionPage(sessions=[SessionView.of(each) for each in found[:limit]], next_cursor=next_cursor))
 
