@@ -63,6 +63,8 @@ class Piece:
     """On the last piece: [prompt + reply - 1 - indexer_from, indexer layers, k]."""
     cached_tokens: int = 0
     finish: Finish | None = None
+    continued: bool = False
+    """On the pool's last piece: the reply took more than one attempt."""
 
 
 @dataclass(frozen=True, slots=True)

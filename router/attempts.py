@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from router import metrics
 from router.cache import OpenSession
 from router.calls import ABANDONED, Call
 from router.completions import completion_of, steps_of
@@ -22,7 +23,10 @@ def call_for(service: Service, opened: OpenSession, request: ChatRequest, key: C
     if retry:
         for call in reversed(running):
             if call.result is None and _repeats(key, call.key):
+                metrics.joined_retries.inc()
                 return call
+    if not opened.recorded:
+        metrics.unrecorded_calls.inc()
     call = Call(key, service.options.retry_grace if opened.recorded else 0)
     call.task = asyncio.create_task(_run(service, opened, request, call, retry))
     running.append(call)
@@ -59,6 +63,7 @@ async def _run(service: Service, opened: OpenSession, request: ChatRequest, call
     try:
         if retry and (stored := await _stored_attempt(service, opened, call.key)):
             await service.database.write(sessions.note_call, session_id, "answered")
+            metrics.joined_retries.inc()
             completion = await _completion(service, request, stored)
             call.key, call.prompt_tokens, call.steps = completion.call, completion.prompt_tokens, steps_of(completion)
         else:

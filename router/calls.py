@@ -4,16 +4,29 @@ It is stored only while somebody is listening, so a reply that nobody received i
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from router import metrics
 from router.dialects.protocol import Completion, Step
 from router.problems import Problem
 from sessions.turns import CallKey
 
 
 class Call:
-    __slots__ = ("_grace", "_listeners", "_rejoined", "_timer", "key", "prompt_tokens", "result", "steps", "task")
+    __slots__ = (
+        "_grace",
+        "_listeners",
+        "_rejoined",
+        "_start",
+        "_timer",
+        "key",
+        "prompt_tokens",
+        "result",
+        "steps",
+        "task",
+    )
 
     def __init__(self, key: CallKey, grace: float) -> None:
         self.key = key
@@ -24,6 +37,7 @@ class Call:
         self.task: asyncio.Task[None] | None = None
         """What an abort cancels. None once the call is being stored, which nothing may interrupt."""
         self._grace = grace
+        self._start = time.perf_counter()
         self._listeners: list[Callable[[], object]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._rejoined: asyncio.Event | None = None
@@ -33,12 +47,16 @@ class Call:
         return bool(self._listeners)
 
     def publish(self, step: Step) -> None:
+        if not self.steps:
+            metrics.first_token_seconds.observe(time.perf_counter() - self._start)
         self.steps.append(step)
         self._notify()
 
     def settle(self, result: Completion | Problem) -> None:
         if self.result is None:
             self.result, self.task = result, None
+            if isinstance(result, Completion):
+                metrics.turn_seconds.observe(time.perf_counter() - self._start)
             self._notify()
 
     def abort(self, problem: Problem) -> None:

@@ -1,7 +1,6 @@
 """The `rollout-router` command. Whatever keeps it from running is said in one line."""
 
 import argparse
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from router import logs
 from router.commands import check, serve
 from router.options import POSITIONAL, Options
 from sessions.errors import Unusable
@@ -22,11 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = given.pop("command")
     # Without torch, transformers says on import that it has no models; the router needs none of them.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    for package in ("engines", "router", "sessions"):
-        logging.getLogger(package).setLevel(logging.INFO)
     try:
-        status: int = command.run(_read_options(command.Options, given))
+        options = _read_options(command.Options, given)
+        logs.configure(options.log_format, options.log_level)
+        status: int = command.run(options)
     except Unusable as error:
         print(f"rollout-router: {error}", file=sys.stderr)
         return 1

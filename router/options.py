@@ -2,7 +2,7 @@
 
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -53,6 +53,11 @@ class Options(BaseSettings):
         allow_inf_nan=False,
         hide_input_in_errors=True,
     )
+
+    log_format: Literal["text", "json"] = "text"
+    """`text` (logfmt) or `json`."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """`debug`, `info`, `warning` or `error`."""
 
 
 class RemoteOptions(Options):

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppres
 
 import uvicorn
 
+from router import metrics
 from router.cache import SessionCache
 from router.fleet import Fleet
 from router.housekeeping import keep_house
@@ -72,6 +73,7 @@ async def open_service(options: ServeOptions, model: Model) -> AsyncIterator[Ser
             captures=" ".join(flag for flag, on in captures.items() if on),
         )
         stack.push_async_callback(database.close)
+        database.on_transaction = metrics.time_store
         fleet = Fleet(options, model, database)
         stack.push_async_callback(fleet.close)
         await fleet.start()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from engines.errors import Faulty
 from engines.pieces import join
 from engines.protocol import Piece, Request
+from router import metrics
 from router.cache import OpenSession
 from router.calls import Call
 from router.completions import spell_out
@@ -77,9 +78,11 @@ async def take_turn(service: Service, opened: OpenSession, request: ChatRequest,
         made = [_turn(plan, call, *draw, "repeated" if index else branch) for index, draw in enumerate(draws)]
         turns = [turn for turn, _ in made]
         if opened.recorded:
-            first = await service.database.write(turn_store.add, session, [turn_store.to_row(*pair) for pair in made])
+            rows = [turn_store.to_row(*pair) for pair in made]
+            first = await service.database.write_together(turn_store.add, (session, rows))
             for number, turn in enumerate(turns, first):
                 turn.number = number
+                metrics.count_turn(turn)
             service.cache.grow(opened, turns)
     return turns
 
@@ -137,7 +140,10 @@ async def _draw(
     held_back = reader.finish()
     if request.stream:
         call.publish(Step(choice, held_back))
-    return join(pieces), reader
+    whole = join(pieces)
+    if whole.continued:
+        metrics.continued_replies.inc()
+    return whole, reader
 
 
 def _turn(

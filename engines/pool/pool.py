@@ -95,6 +95,7 @@ class Pool(UpdatableFleet):
                 self._release(member)
                 await pieces.aclose()
             if last:
+                last.continued = setbacks.admitted
                 yield last
                 return
             draft.cut = True

@@ -9,6 +9,7 @@ import xxhash
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from router import metrics
 from router.attempts import call_for, note_failure
 from router.cache import OpenSession
 from router.dialects.chat import CHAT
@@ -59,12 +60,17 @@ async def serve_agent(service: Service, path: re.Match[str], scope: Scope, recei
         else:
             problem = problem_of(error)
     if problem is not None:
+        metrics.refusals.labels(problem.code).inc()
         await send_json(send, problem.status, dialect.error_body(problem), problem.headers)
     return None
 
 
 def _is_anthropics(route: str, headers: Headers) -> bool:
     return route.startswith("messages/") or b"anthropic-version" in headers
+
+
+def _is_codex(headers: Headers) -> bool:
+    return b"codex" in (headers.get(b"originator", b"") + headers.get(b"user-agent", b"")).lower()
 
 
 async def _open(service: Service, session_id: str | None, headers: Headers) -> OpenSession:
@@ -84,8 +90,9 @@ async def _answer(
     retry = headers.get(b"x-stainless-retry-count", b"0") != b"0"
     call = call_for(service, opened, translation.request, key, retry=retry)
     problem = await Delivery(call, translation, send, service.options.heartbeat).run(receive)
-    if problem is None or not translation.request.stream or problem.code not in dialect.failed_streams:
+    if not (problem and problem.code in dialect.failed_streams and translation.request.stream and _is_codex(headers)):
         return problem
+    metrics.refusals.labels(problem.code).inc()
     await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
     await send({"type": "http.response.body", "body": translation.begin(call.key, 0) + translation.fail(problem)})
     return None

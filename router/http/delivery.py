@@ -4,6 +4,7 @@ import asyncio
 
 from starlette.types import Receive, Send
 
+from router import metrics
 from router.calls import Call
 from router.dialects.protocol import Completion, Translation
 from router.http.asgi import send_json
@@ -72,8 +73,11 @@ class Delivery:
                     continue
                 events = [] if begun else [translation.begin(call.key, call.prompt_tokens)]
                 events += map(translation.step, steps)
-                if result is not None:
-                    events.append(translation.fail(result) if isinstance(result, Problem) else translation.end(result))
+                if isinstance(result, Problem):
+                    metrics.refusals.labels(result.code).inc()
+                    events.append(translation.fail(result))
+                elif result is not None:
+                    events.append(translation.end(result))
                 body = b"".join(events) or (translation.heartbeat() if self._beat_due else b"")
                 self._beat_due, sent = False, sent + len(steps)
                 if not begun:

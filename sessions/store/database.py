@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from sessions.errors import Unavailable
 from sessions.store.backend import Backend, Connection
 
 Arguments = TypeVarTuple("Arguments")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _READERS = 4
@@ -23,6 +25,7 @@ class _Write:
     query: Callable[..., Any]
     arguments: tuple[Any, ...]
     future: asyncio.Future[Any]
+    together: bool
     result: Any = None
     error: Exception | None = None
 
@@ -30,6 +33,8 @@ class _Write:
 class Database:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.on_transaction: Callable[[str, float], None] = lambda kind, seconds: None
+        """Told, on the transaction's thread, whether it was a `read` or a `write`, and how long it took."""
         self._loop = asyncio.get_running_loop()
         self._connections: dict[int, Connection] = {}
         self._readers = ThreadPoolExecutor(_READERS, "store-reader")
@@ -50,8 +55,17 @@ class Database:
         self, query: Callable[[Connection, *Arguments], Result], *arguments: *Arguments
     ) -> asyncio.Future[Result]:
         """Run `query` as if alone, and undo it if it raises. It may run twice, so it must change only the database."""
-        future: asyncio.Future[Result] = self._loop.create_future()
-        self._waiting.append(_Write(query, arguments, future))
+        return self._enqueue(query, arguments, together=False)
+
+    def write_together(
+        self, query: Callable[[Connection, Sequence[Item]], Sequence[Result]], item: Item
+    ) -> asyncio.Future[Result]:
+        """As `write`, but `query` gets the items of a whole commit at once, and gives a result for each."""
+        return self._enqueue(query, (item,), together=True)
+
+    def _enqueue(self, query: Callable[..., Any], arguments: tuple[Any, ...], *, together: bool) -> asyncio.Future[Any]:
+        future = self._loop.create_future()
+        self._waiting.append(_Write(query, arguments, future, together))
         if not self._committing:
             self._committing = True
             self._loop.call_soon(self._send_group)
@@ -95,8 +109,7 @@ class Database:
         """Savepoints would double the statements of a turn, so they are used only once a write has failed."""
         try:
             with self._transaction(self.backend.begin_write) as connection:
-                for write in group:
-                    write.result = write.query(connection, *write.arguments)
+                _run(connection, group)
         except Unavailable:
             raise
         except Exception:
@@ -107,7 +120,7 @@ class Database:
     def _isolated(self, connection: Connection, write: _Write) -> None:
         connection.execute("SAVEPOINT write")
         try:
-            write.result = write.query(connection, *write.arguments)
+            _run(connection, [write])
         except Exception as error:
             write.error = error
             connection.execute("ROLLBACK TO write")
@@ -115,7 +128,7 @@ class Database:
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Connection]:
-        thread = threading.get_ident()
+        thread, start = threading.get_ident(), time.perf_counter()
         try:
             if thread not in self._connections:
                 self._connections[thread] = self.backend.connect()
@@ -129,8 +142,23 @@ class Database:
                 connection.execute("ROLLBACK")
                 raise
             connection.execute("COMMIT")
+            self.on_transaction("read" if begin == self.backend.begin_read else "write", time.perf_counter() - start)
         except self.backend.failures as error:
             # Closing rolls back whatever state the connection was left in.
             if broken := self._connections.pop(thread, None):
                 broken.close()
             raise Unavailable(f"The store is not available: {error}.", code="store_unavailable") from error
+
+
+def _run(connection: Connection, group: list[_Write]) -> None:
+    """None of a group's writes has returned yet, so any order among them is a right one."""
+    alike: dict[Callable[..., Any], list[_Write]] = {}
+    for write in group:
+        if write.together:
+            alike.setdefault(write.query, []).append(write)
+        else:
+            write.result = write.query(connection, *write.arguments)
+    for query, writes in alike.items():
+        results = query(connection, [write.arguments[0] for write in writes])
+        for write, result in zip(writes, results, strict=True):
+            write.result = result

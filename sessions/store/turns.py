@@ -1,5 +1,6 @@
 """A turn's row. It is written once, and only while its session is open. Arrays are stored little-endian."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from sessions.samples import CAPTURES, Capture
 from sessions.session import Session
 from sessions.store import sessions
 from sessions.store.backend import Connection, marks
+from sessions.store.statements import slices, values
 from sessions.turns import Exchange, Ints, Trace, Turn
 
 _encode_exchange = msgspec.json.Encoder().encode
@@ -37,9 +39,8 @@ class Row(NamedTuple):
     indexer_topk: bytes | None
 
 
-_INSERT = f"INSERT INTO turns (session, number, {', '.join(Row._fields)}) VALUES (?, ?, {marks(Row._fields)})"
-_CLAIM = f"""UPDATE sessions SET turn_count = turn_count + ?, {sessions.NOTE_CALL}
-             WHERE key = ? AND state = 'open' RETURNING turn_count"""
+_ROWS_PER_INSERT = 32
+_INSERT = f"INSERT INTO turns (session, number, {', '.join(Row._fields)})"
 
 
 def to_row(turn: Turn, trace: Trace) -> Row:
@@ -82,15 +83,37 @@ def _fits(kind: str, low: int, high: int) -> bool:
     return np.iinfo(kind).min <= low and high <= np.iinfo(kind).max
 
 
-def add(db: Connection, session: Session, rows: Sequence[Row]) -> int:
-    """Store the turns of one call, and give the number of the first."""
-    claimed = db.execute(_CLAIM, (len(rows), "answered", session.key)).fetchall()
-    if not claimed:
-        raise sessions.closed(sessions.get(db, session.id).state)
-    first: int = claimed[0][0] - len(rows)
-    for number, row in enumerate(rows, first):
-        db.execute(_INSERT, (session.key, number, *row))
-    return first
+def add(db: Connection, calls: Sequence[tuple[Session, Sequence[Row]]]) -> list[int]:
+    """Store the turns of each call, and give the number of each call's first."""
+    wanted: Counter[int] = Counter()
+    for session, rows in calls:
+        wanted[session.key] += len(rows)
+    next_number = _claim(db, wanted)
+    firsts, numbered = [], []
+    for session, rows in calls:
+        if session.key not in next_number:
+            raise sessions.closed(sessions.get(db, session.id).state)
+        firsts.append(next_number[session.key])
+        numbered += [(session.key, number, *row) for number, row in enumerate(rows, firsts[-1])]
+        next_number[session.key] += len(rows)
+    for part in slices(numbered, _ROWS_PER_INSERT):
+        clause, parameters = values(part)
+        db.execute(f"{_INSERT} {clause}", parameters)
+    return firsts
+
+
+def _claim(db: Connection, wanted: Counter[int]) -> dict[int, int]:
+    """Take so many turn numbers in each session that is still open, and give the first of each."""
+    firsts = {}
+    for count in set(wanted.values()):
+        for keys in slices([key for key in wanted if wanted[key] == count], _ROWS_PER_INSERT):
+            claimed = db.execute(
+                f"""UPDATE sessions SET turn_count = turn_count + ?, {sessions.NOTE_CALL}
+                    WHERE key IN ({marks(keys)}) AND finished_at IS NULL RETURNING key, turn_count""",
+                (count, "answered", *keys),
+            )
+            firsts.update({key: total - count for key, total in claimed.fetchall()})
+    return firsts
 
 
 def load(db: Connection, session: Session, first: int = 0) -> list[Turn]:

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import resource
 
+import aiohttp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -10,7 +12,7 @@ import safetensors.numpy
 from sessions.errors import Unusable
 from tests.fake_sglang import FakeSGLang, Reply, assert_exact, expected_rows
 from tests.families import family_checkpoint
-from tests.harness import ok, refused, until, user
+from tests.harness import RouterProcess, ok, refused, until, user
 
 HI = [user("Hi")]
 
@@ -267,3 +269,23 @@ class TestCaptures:
         router.options["indexer_topk"] = False
         with pytest.raises(Unusable, match="--indexer-topk"):
             await router.restart()
+
+
+async def test_2000_slow_turns_are_2000_requests_at_the_engine(model_dir, fake, tmp_path):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    gate = asyncio.Event()
+    fake.replies += [Reply("Done", gate=gate)] * 2000
+    async with (
+        RouterProcess("--model", model_dir, "--engine", fake.url, "--data-dir", tmp_path) as router,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True) as agents,
+    ):
+
+        async def turn(member):
+            async with agents.post(member["base_url"] + "/chat/completions", json={"messages": HI}) as response:
+                return (await response.json())["choices"][0]["message"]["content"]
+
+        groups = [ok(await router.http.post("/groups", json={"size": 250})) for _ in range(8)]
+        turns = asyncio.gather(*(turn(member) for group in groups for member in group["sessions"]))
+        await until(lambda: len(fake.jobs) == 2000, 60)
+        gate.set()
+        assert await turns == ["Done"] * 2000

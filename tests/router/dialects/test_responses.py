@@ -143,15 +143,15 @@ async def test_a_failing_stream_ends_in_response_failed(session, fake):
     assert events[-1]["response"]["status"] == "failed"
 
 
-async def test_a_streamed_overflow_is_a_failed_response_that_codex_knows(session, openai_client):
+async def test_a_streamed_overflow_is_a_400_but_a_failed_response_for_codex(session, openai_client):
     await RESPONSES.whole(session, "Hi")
-    events = events_of(await RESPONSES.post(session, " word" * 5000, stream=True))
+    body, codex = {"input": " word" * 5000, "stream": True}, {"originator": "codex_cli_rs"}
+    events = events_of(await session.router.http.post(f"{session.base_url}/responses", json=body, headers=codex))
     assert types(events) == ["created", "in_progress", "error", "failed"]
     assert events[-1]["response"]["error"]["code"] == "context_length_exceeded"
     assert [sample["truncated"] for sample in await session.samples()] == [True]
-    stream = await openai_client.responses.create(model="any", input=" word" * 5000, stream=True)
-    with pytest.raises(openai.APIError, match="prompt is too long") as raised:
-        [event async for event in stream]
+    with pytest.raises(openai.BadRequestError, match="prompt is too long") as raised:
+        await openai_client.responses.create(model="any", **body)
     assert raised.value.code == "context_length_exceeded"
 
 

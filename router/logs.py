@@ -1,0 +1,50 @@
+"""One line for each event, as logfmt or JSON. No line holds a key, a whole session ID or a message's text."""
+
+import logging
+import re
+import time
+from typing import Literal
+
+import msgspec
+
+from sessions.session import ID_PREFIX
+
+Format = Literal["text", "json"]
+
+SHOWN_DIGITS = 8
+_SESSION_ID = re.compile(rf"({ID_PREFIX}[0-9a-f]{{{SHOWN_DIGITS}}})[0-9a-f]+")
+_BARE = re.compile(r"[\w.:/+-]+", re.ASCII)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, format: Format) -> None:
+        super().__init__()
+        self._json = format == "json"
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03}Z",
+            "level": record.levelname.lower(),
+            "message": record.getMessage().strip(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        if self._json:
+            line = msgspec.json.encode(fields).decode()
+        else:
+            line = " ".join([f"{name}={_quoted(value)}" for name, value in fields.items()])
+        # Also in what a library logs, such as a path in an exception.
+        return _SESSION_ID.sub(r"\1", line)
+
+
+def _quoted(value: object) -> str:
+    return value if isinstance(value, str) and _BARE.fullmatch(value) else msgspec.json.encode(value).decode()
+
+
+def configure(format: Format = "text", level: str = "info") -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(format))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    for package in ("engines", "router", "sessions"):
+        logging.getLogger(package).setLevel(level.upper())
