@@ -1,0 +1,58 @@
+"""A trainer's whole sampling dictionary, sorted. Nothing that changes the distribution is dropped in silence."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from router.client.errors import Invalid
+from sessions.messages import JsonObject
+
+SamplingParams = Mapping[str, Any]
+
+_OF_SESSION = ("temperature", "top_p", "top_k")
+_OF_CALL = {
+    "max_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "stop": "stop",
+    "stop_strings": "stop",
+    "stop_token_ids": "stop_token_ids",
+    "eos_token_id": "stop_token_ids",
+}
+_OFF_AT_ONE = {"repetition_penalty", "typical_p", "length_penalty", "num_beams", "best_of"}
+_WITHOUT_EFFECT = {
+    *("n", "num_return_sequences", "logprobs", "top_logprobs", "prompt_logprobs", "return_logprob", "output_kind"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim", "include_stop_str_in_output"),
+    *("detokenize", "stream", "stream_interval", "use_cache", "cache_implementation", "pad_token_id", "bos_token_id"),
+    *("seed", "sampling_seed"),
+}
+
+
+class Sorted(NamedTuple):
+    settings: JsonObject
+    """What creation accepts."""
+    limits: JsonObject
+    """Where a reply ends, which each model call has to say."""
+
+
+def sort_sampling(sampling: SamplingParams | None) -> Sorted:
+    """Takes the names of OpenAI, SGLang, vLLM and transformers. An unknown name passes only if it is switched off."""
+    given = {name: value for name, value in (sampling or {}).items() if value is not None}
+    settings = {name: given.pop(name) for name in _OF_SESSION if name in given}
+    if settings.get("top_k") == 0:
+        settings["top_k"] = -1
+    if not given.pop("do_sample", True):
+        settings["temperature"] = 0.0
+    limits = {field: value for name, field in _OF_CALL.items() if (value := given.pop(name, None))}
+    if isinstance(token := limits.get("stop_token_ids"), int):
+        limits["stop_token_ids"] = [token]
+    if lost := [name for name, value in given.items() if not _harmless(name, value)]:
+        raise Invalid(
+            f"A session cannot register {', '.join(lost)}, so its replies would not be sampled as asked. "
+            "Leave that out of the dictionary, and have the agent send it with each model call if it is needed.",
+            param=lost[0],
+        )
+    return Sorted(settings, limits)
+
+
+def _harmless(name: str, value: object) -> bool:
+    return name in _WITHOUT_EFFECT or (value == 1 if name in _OFF_AT_ONE else not value)
