@@ -73,7 +73,7 @@ class AsyncClient:
     async def group(self, group_id: str) -> answers.GroupStatus:
         return (await self._link.call("GET", _path("groups", group_id))).read(answers.GroupStatus)
 
-    async def queue(self, name: str = "default", **filters: Any) -> answers.QueueStatus:
+    async def queue(self, /, name: str = "default", **filters: Any) -> answers.QueueStatus:
         query = checked(Filter, **filters).model_dump(exclude_unset=True, exclude_none=True)
         return (await self._link.call("GET", _path("queues", name), query=query)).read(answers.QueueStatus)
 
@@ -83,6 +83,7 @@ class AsyncClient:
 
     async def batch(
         self,
+        /,
         name: str,
         groups: int,
         *,
@@ -95,7 +96,7 @@ class AsyncClient:
         _check_rank(rank, world_size)
         return await self.read(await self.cut(name, groups, timeout=timeout, **rules), rank=rank, world_size=world_size)
 
-    async def cut(self, name: str, groups: int, *, timeout: float | None = None, **rules: Any) -> BatchReport:
+    async def cut(self, /, name: str, groups: int, *, timeout: float | None = None, **rules: Any) -> BatchReport:
         """Wait for a batch without reading its samples. Raises `Shortfall` after `timeout` seconds."""
         left = _countdown(timeout)
         while True:

@@ -27,7 +27,7 @@ def token_logprobs(logits: Tensor, tensors: Tensors) -> Tensor:
             f"The logits are {list(logits.shape)}, but input_ids are {list(tensors.input_ids.shape)}. "
             "Give the logits of every position, unshifted."
         )
-    result: Tensor = _Logprobs.apply(logits, tensors)
+    result: Tensor = _Logprobs.apply(logits, tensors)  # type: ignore[no-untyped-call]
     return result
 
 

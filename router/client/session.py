@@ -53,7 +53,7 @@ class AsyncSession:
         report = asyncio.create_task(self._report(cause, _REPORT_SECONDS_ON_INTERRUPT if interrupted else None))
         await asyncio.shield(report)
 
-    async def chat(self, messages: Sequence[Mapping[str, object]], **body: object) -> dict[str, Any]:
+    async def chat(self, /, messages: Sequence[Mapping[str, object]], **body: object) -> dict[str, Any]:
         """One Chat Completions call, not streamed, as JSON. If it has to be sent again, it is still one turn."""
         body = self.limits | body | {"messages": messages, "stream": False}
         answer = await self._link.call("POST", f"{self._path}/v1/chat/completions", body, seconds=None)
