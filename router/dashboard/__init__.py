@@ -1,0 +1,1 @@
+"""The dashboard at /ui: static files that hold no data, and read-only routes behind the admin key."""
