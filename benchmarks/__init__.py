@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks.run --help` lists those of the router."""
