@@ -10,11 +10,11 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from router import logs
-from router.commands import check, serve
+from router.commands import check, collect, serve
 from router.options import POSITIONAL, Options
 from sessions.errors import Unusable
 
-_COMMANDS = (serve, check)
+_COMMANDS = (serve, collect, check)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -30,14 +30,19 @@ _SESSION_ID = re.compile(rf"({ID_PREFIX}[0-9a-f]{{6}})[0-9a-f]+")
 
 
 def open_http(headers: Mapping[str, str]) -> httpx.AsyncClient:
-    from router.client.transport import Transport
+    """aiohttp takes as long to import as all the rest, so it waits until it is needed."""
+    from router.client.transport import Http
 
-    return httpx.AsyncClient(transport=Transport(), headers=headers, trust_env=False)
+    return Http(headers)
+
+
+def redact(text: str) -> str:
+    return _SESSION_ID.sub(r"\1…", text)
 
 
 def describe(error: BaseException) -> str:
     """An exception in one short line that opens no session."""
-    text = _SESSION_ID.sub(r"\1…", " ".join(str(error).split()))[:500]
+    text = redact(" ".join(str(error).split()))[:500]
     return f"{type(error).__name__}: {text}".removesuffix(": ").encode(errors="replace").decode()
 
 

@@ -19,6 +19,10 @@ _OF_CALL = {
     "eos_token_id": "stop_token_ids",
 }
 _OFF_AT_ONE = {"repetition_penalty", "typical_p", "length_penalty", "num_beams", "best_of"}
+_OFF_AT_ZERO = {
+    *("min_p", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "min_new_tokens", "min_length"),
+    *("ignore_eos", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "bad_words", "use_beam_search"),
+}
 _WITHOUT_EFFECT = {
     *("n", "num_return_sequences", "logprobs", "top_logprobs", "prompt_logprobs", "return_logprob", "output_kind"),
     *("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim", "include_stop_str_in_output"),
@@ -33,16 +37,20 @@ class Sorted(NamedTuple):
     limits: JsonObject
     """Where a reply ends, which each model call has to say."""
 
+    def whole(self) -> JsonObject:
+        """A sampling dictionary again, with one name for each thing."""
+        return self.settings | self.limits
+
 
 def sort_sampling(sampling: SamplingParams | None) -> Sorted:
-    """Takes the names of OpenAI, SGLang, vLLM and transformers. An unknown name passes only if it is switched off."""
+    """Takes the names of OpenAI, SGLang, vLLM and transformers. Any other may be a misspelt one, so it is refused."""
     given = {name: value for name, value in (sampling or {}).items() if value is not None}
     settings = {name: given.pop(name) for name in _OF_SESSION if name in given}
     if settings.get("top_k") == 0:
         settings["top_k"] = -1
     if not given.pop("do_sample", True):
         settings["temperature"] = 0.0
-    limits = {field: value for name, field in _OF_CALL.items() if (value := given.pop(name, None))}
+    limits = {field: value for name, field in _OF_CALL.items() if (value := given.pop(name, [])) != []}
     if isinstance(token := limits.get("stop_token_ids"), int):
         limits["stop_token_ids"] = [token]
     if lost := [name for name, value in given.items() if not _harmless(name, value)]:
@@ -55,4 +63,4 @@ def sort_sampling(sampling: SamplingParams | None) -> Sorted:
 
 
 def _harmless(name: str, value: object) -> bool:
-    return name in _WITHOUT_EFFECT or (value == 1 if name in _OFF_AT_ONE else not value)
+    return name in _WITHOUT_EFFECT or (name in _OFF_AT_ONE and value == 1) or (name in _OFF_AT_ZERO and not value)

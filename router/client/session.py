@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, SupportsFloat, TypeVar
 
 from router.client.answers import Ending, Member, Sampling
 from router.client.batch import Batch
-from router.client.errors import Conflict, NotFound, RouterError
+from router.client.errors import Conflict, Invalid, NotFound, RouterError
 from router.client.link import Link, checked, describe
 from sessions.messages import JsonObject
 from sessions.session import Outcome
@@ -67,9 +67,9 @@ class AsyncSession:
         metadata: JsonObject | None = None,
         all_calls_answered: bool = False,
     ) -> Ending:
-        parts = None if components is None else {name: float(value) for name, value in components.items()}
+        parts = None if components is None else {name: _number(value) for name, value in components.items()}
         return await self._end(
-            reward=float(reward), components=parts, metadata=metadata, all_calls_answered=all_calls_answered
+            reward=_number(reward), components=parts, metadata=metadata, all_calls_answered=all_calls_answered
         )
 
     async def fail(self, error: str) -> Ending:
@@ -103,3 +103,10 @@ class AsyncSession:
 
 async def end_session(link: Link, session_id: str, **outcome: object) -> Ending:
     return (await link.call("POST", f"/sessions/{session_id}/finish", checked(Outcome, **outcome))).read(Ending)
+
+
+def _number(value: SupportsFloat) -> float:
+    """`float` alone would take text too."""
+    if not hasattr(value, "__float__"):
+        raise Invalid(f"A reward must be a number, not {type(value).__name__}.", param="reward")
+    return float(value)

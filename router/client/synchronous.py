@@ -1,5 +1,6 @@
 """The client for code that is not async. It holds no logic: each method waits for that of `AsyncClient`."""
 
+import atexit
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Self
@@ -43,6 +44,7 @@ class Client(Blocking[AsyncClient]):
     def __init__(self, url: str | None = None, *, admin_key: str | None = None, patience: float = PATIENCE) -> None:
         super().__init__(AsyncClient(url, admin_key=admin_key, patience=patience), Portal())
         self.url = self.inner.url
+        atexit.register(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -51,6 +53,7 @@ class Client(Blocking[AsyncClient]):
         self.close()
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         if not self.portal.closed:
             self.portal.run(self.inner.close())
             self.portal.close()

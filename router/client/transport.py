@@ -4,18 +4,37 @@ A request is sent once, and `httpx.ConnectError` means that none of it was. Read
 and repeating a call safely rests on both.
 """
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from typing import Any
 
 import aiohttp
 import httpx
 from yarl import URL
 
+from router.client.errors import RouterError
+
 # Less than the five seconds after which uvicorn, which serves most task apps, closes an idle connection.
 _IDLE_SECONDS = 2
 
 
-class Transport(httpx.AsyncBaseTransport):
+class Http(httpx.AsyncClient):
+    def __init__(self, headers: Mapping[str, str]) -> None:
+        self._direct = _Transport()
+        super().__init__(transport=self._direct, headers=headers, trust_env=False)
+
+    async def send(self, request: httpx.Request, *, stream: bool = False, **_: Any) -> httpx.Response:
+        """httpx's own would log each URL, which may hold a session's ID. Its cookies and redirects are not needed."""
+        if self.is_closed:
+            raise RouterError("This client is closed.")
+        response = await self._direct.handle_async_request(request)
+        if not stream:
+            async with aclosing(response):
+                await response.aread()
+        return response
+
+
+class _Transport(httpx.AsyncBaseTransport):
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
 
@@ -36,7 +55,7 @@ class Transport(httpx.AsyncBaseTransport):
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(sock_connect=timeout["connect"], sock_read=timeout["read"]),
             )
-        return httpx.Response(response.status, headers=response.raw_headers, stream=_Body(response))
+        return httpx.Response(response.status, headers=response.raw_headers, stream=_Body(response), request=request)
 
     async def aclose(self) -> None:
         if self._session:

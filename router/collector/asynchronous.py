@@ -48,7 +48,7 @@ class AsyncCollector:
             raise Invalid("Evaluation sessions enter no batch. Use start_eval.", param="settings")
         self.progress = Progress()
         self._client = client
-        self._sampling, self._settings = dict(sampling or {}), settings or {}
+        self._sampling, self._settings = sort_sampling(sampling).whole(), settings or {}
         self._epochs = in_epochs(prompts, self.plan.epochs, self.plan.shuffle)
         self._runner = Runner(TaskApp(agent) if isinstance(agent, str) else agent, self.plan, self.progress)
         check_agent(self._runner.agent)
@@ -77,9 +77,10 @@ class AsyncCollector:
             if error is None:
                 await self._guarded(asyncio.wait(self._tasks))
 
-    async def wait(self) -> None:
-        """Until the prompts have run out and their groups have ended."""
-        await self._guarded(asyncio.wait([self._feeding]))
+    async def wait(self, *, timeout: float | None = None) -> bool:
+        """Until the prompts have run out and their groups have ended. False if `timeout` seconds pass first."""
+        await self._guarded(asyncio.wait([self._feeding], timeout=timeout))
+        return self._feeding.done()
 
     async def batch(
         self,
@@ -106,7 +107,8 @@ class AsyncCollector:
         """Open an eval and run it in the background. `sampling` is laid over that of training."""
         if name in self._evals and not self._evals[name].done():
             raise Invalid(f"The eval {name!r} is running already.", param="name")
-        prompts, create = list(prompts), self._creator(group_size, self._sampling | dict(sampling or {}), eval=name)
+        prompts = list(prompts)
+        create = self._creator(group_size, self._sampling | sort_sampling(sampling).whole(), eval=name)
         opening = evals.open_afresh(self._client, name, step=step, groups=len(prompts), max_reward=self.plan.max_reward)
         todo = [] if (await self._guarded(opening)).complete else prompts
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from sessions.session import Name, Reward
 from sessions.training.orders import MAX_BATCH_GROUPS, MAX_GROUP_SIZE, Advantage, BatchRules, Filter
@@ -11,9 +11,7 @@ from sessions.training.orders import MAX_BATCH_GROUPS, MAX_GROUP_SIZE, Advantage
 Count = Annotated[int, Field(ge=1)]
 
 
-class Plan(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
+class Plan(BaseModel, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True):
     group_size: Annotated[Count, Field(le=MAX_GROUP_SIZE)] = 8
     """Rollouts of each prompt."""
     batch_groups: Annotated[Count, Field(le=MAX_BATCH_GROUPS)]

@@ -3,11 +3,12 @@
 import asyncio
 import inspect
 import logging
+import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from typing import SupportsFloat
 
 from router.client.errors import Invalid
-from router.client.link import describe
+from router.client.link import describe, redact
 from router.client.session import AsyncSession
 from router.collector.plan import Plan
 from router.collector.progress import Progress
@@ -17,13 +18,14 @@ logger = logging.getLogger(__name__)
 
 Agent = Callable[[Prompt, AsyncSession], Awaitable[SupportsFloat | None]]
 """It returns the reward, or calls `session.finish` itself."""
+_SHAPE = "async def agent(prompt, session)"
 
 
 def check_agent(agent: Agent) -> None:
     try:
         inspect.signature(agent).bind(None, None)
     except TypeError:
-        raise Invalid("An agent is a function of two arguments: async def agent(prompt, session).") from None
+        raise Invalid(f"An agent is a function of two arguments: {_SHAPE}.", param="agent") from None
 
 
 class Runner:
@@ -62,7 +64,7 @@ class Runner:
                     await session.finish(reward)
         except Exception as error:
             cause = describe(error)
-            logger.debug("A rollout failed.", exc_info=error)
+            logger.debug("A rollout failed.\n%s", redact(traceback.format_exc()))
         finally:
             self.release(1)
         ending = session.ending
@@ -79,7 +81,9 @@ class Runner:
         timer = asyncio.timeout(self._plan.rollout_timeout)
         try:
             async with timer:
-                reward = await self.agent(prompt, session)
+                if not inspect.isawaitable(playing := self.agent(prompt, session)):
+                    raise TypeError(f"the agent is not async: {_SHAPE}")
+                reward = await playing
         except (asyncio.CancelledError, SystemExit) as error:
             if task.cancelling():
                 raise

@@ -137,6 +137,8 @@ async def returns_nan(session):
     ],
 )
 async def test_an_agents_fault_is_a_failed_rollout(client, router, caplog, fault, cause):
+    caplog.set_level(logging.DEBUG)
+
     async def agent(prompt, session):
         await session.chat([user("Hello")])
         return await fault(session)
