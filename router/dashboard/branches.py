@@ -14,11 +14,12 @@ from sessions.messages import Frame, Message
 from sessions.prompts.vocabulary import Vocabulary
 from sessions.samples import SHAPE
 from sessions.sampling import Sampling
+from sessions.session import Session
 from sessions.store import browsing, samples
 from sessions.store.backend import Connection
 from sessions.turns import BranchReason, FinishReason
 
-_PREVIEW = 80
+_PREVIEW = 160
 _ARRAYS = ("tokens", "logprobs", "versions", "temperatures", "mask_sizes")
 
 
@@ -26,6 +27,11 @@ class _Ending(Struct, kw_only=True):
     reply: Message
     finish_reason: FinishReason
     branch: BranchReason | None = None
+
+    @property
+    def preview(self) -> str:
+        calls = ", ".join(f"{call.name}()" for call in self.reply.tool_calls)
+        return (self.reply.content.strip() or calls or self.reply.reasoning)[:_PREVIEW]
 
 
 class _Words(_Ending, kw_only=True):
@@ -70,10 +76,13 @@ def tree(db: Connection, session: int) -> list[Node]:
     nodes = []
     for number, parent, sampled, exchange in browsing.outline(db, session):
         ending = _decode_ending(exchange)
-        reply = ending.reply
-        preview = reply.content.strip() or ", ".join(f"{call.name}()" for call in reply.tool_calls) or reply.reasoning
-        nodes.append(Node(number, parent, ending.branch, ending.finish_reason, sampled, preview[:_PREVIEW]))
+        nodes.append(Node(number, parent, ending.branch, ending.finish_reason, sampled, ending.preview))
     return nodes
+
+
+def last_reply(db: Connection, session: Session) -> str | None:
+    last = [_decode_ending(exchange) for exchange in browsing.exchanges(db, session.key, [session.turn_count - 1])]
+    return last[0].preview if last else None
 
 
 def branch(db: Connection, vocabulary: Vocabulary, key: int, turn: int) -> Branch:

@@ -29,7 +29,7 @@ class Finding(View):
     advice: str
     queue: str | None = None
     sessions: dict[str, str] | None = None
-    """The filter that lists the sessions to read."""
+    """The filter that lists the sessions to read, within the queue."""
 
 
 def findings(engines: Sequence[EngineInfo], stored: Stored, *, paused: bool, disk_full: bool) -> list[Finding]:

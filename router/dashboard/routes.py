@@ -37,6 +37,7 @@ class SessionQuery(BaseModel):
     state: State | None = None
     min_reward: FiniteFloat | None = None
     max_reward: FiniteFloat | None = None
+    queue: Name | None = None
     group: Name | None = None
     id_prefix: Name | None = None
     up_to: Count | None = None
@@ -78,7 +79,7 @@ async def find_sessions(request: Request, asked: Annotated[SessionQuery, Query()
         wanted = browsing.Search(**asked.model_dump(exclude={"offset"}))
         found = browsing.search(db, wanted, asked.offset, _SESSIONS_PER_PAGE + 1)
         return {
-            "sessions": [_row(session) for session in found[:_SESSIONS_PER_PAGE]],
+            "sessions": [_row(db, session) for session in found[:_SESSIONS_PER_PAGE]],
             "previous": max(asked.offset - _SESSIONS_PER_PAGE, 0) if asked.offset else None,
             "next": asked.offset + _SESSIONS_PER_PAGE if len(found) > _SESSIONS_PER_PAGE else None,
             "up_to": asked.up_to or browsing.newest_key(db),
@@ -88,7 +89,7 @@ async def find_sessions(request: Request, asked: Annotated[SessionQuery, Query()
     return await _read(request, query)
 
 
-def _row(session: Session) -> object:
+def _row(db: Connection, session: Session) -> object:
     return {
         "key": session.key,
         "short_id": session.id[:_SHOWN_OF_ID],
@@ -96,6 +97,7 @@ def _row(session: Session) -> object:
         "evaluation": session.settings.evaluation,
         "reward": session.reward,
         "error": session.failure and session.failure[: browsing.FAILURE_LENGTH],
+        "last_reply": branches.last_reply(db, session),
         "prompt_id": session.prompt_id,
         "turn_count": session.turn_count,
         "created_at": session.created_at,

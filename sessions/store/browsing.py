@@ -27,6 +27,7 @@ class Search(NamedTuple):
     state: State | None = None
     min_reward: float | None = None
     max_reward: float | None = None
+    queue: str | None = None
     group: str | None = None
     id_prefix: str | None = None
     up_to: int | None = None
@@ -41,6 +42,7 @@ def search(db: Connection, wanted: Search, offset: int, limit: int) -> list[Sess
         "? = state": None if wanted.order == "newest" else "finished",
         f"{_REWARD} >= CAST(? AS DOUBLE PRECISION)": _text(wanted.min_reward),
         f"{_REWARD} <= CAST(? AS DOUBLE PRECISION)": _text(wanted.max_reward),
+        "group_key IN (SELECT g.key FROM groups g JOIN queues q ON q.key = g.queue WHERE name = ?)": wanted.queue,
         "group_key = (SELECT key FROM groups WHERE id = ?)": wanted.group,
         "id >= ?": wanted.id_prefix,
         "id < ?": wanted.id_prefix and f"{wanted.id_prefix}z",

@@ -15,10 +15,10 @@ const COLUMNS = {
   State: ["td.fit", (row) => state(row.state)],
   Reward: ["td.number", (row) => h("b", number(row.reward))],
   Turns: ["td.number", (row) => number(row.turn_count)],
-  Prompt: ["td.text", (row) => row.prompt_id],
-  "Why it failed": ["td.text.error", (row) => row.error],
+  "Last reply, or why it failed": ["td.text", (row) => h("span", { class: row.error && "error" }, row.error ?? row.last_reply)],
+  Prompt: ["td.text.narrow", (row) => row.prompt_id],
   Took: ["td.number", (row) => row.finished_at && duration(row.finished_at - row.created_at)],
-  Created: ["td.number.muted", (row) => time(row.created_at)],
+  Created: ["td.number", (row) => h("span.muted", time(row.created_at))],
 };
 
 function narrow(params) {
@@ -33,6 +33,11 @@ function states(counts, chosen) {
     name === chosen,
   ];
   return choices("State", [["", all], ...Object.entries(counts)].map(option));
+}
+
+function scopes(params) {
+  const remover = (name) => h("a.button", { href: changed({ [name]: null, ...FIRST_PAGE }), title: "Remove this filter" }, `× ${name} ${params[name]}`);
+  return ["queue", "group"].filter((name) => params[name]).map(remover);
 }
 
 function bound(name, label) {
@@ -54,7 +59,7 @@ function results(page, params, filtered) {
 
 export function sessions(root, signal) {
   const stateChoices = live("div", states);
-  const group = live("span", (id) => id && h("a.button", { href: changed({ group: null, ...FIRST_PAGE }) }, `Group ${id} ×`));
+  const scope = live("span.row", scopes);
   const bounds = [bound("min_reward", "Min"), bound("max_reward", "Max")];
   const order = select("Order", ORDERS, "", (order) => narrow({ order }));
   const reload = () => (location.hash === changed(FIRST_PAGE) ? update(here().params) : narrow({}));
@@ -74,7 +79,7 @@ export function sessions(root, signal) {
     try {
       const page = await get(`api/sessions${query}`, mine);
       stateChoices.show(page.counts, params.state ?? "", params);
-      group.show(params.group ?? null, params);
+      scope.show(params);
       fill(list, results(page, params, query !== ""));
     } catch (error) {
       if (!mine.aborted) fill(list, empty("The sessions could not be read", error.message));
@@ -82,7 +87,7 @@ export function sessions(root, signal) {
   }
 
   const refresh = h("button", { type: "button", onclick: reload }, "Refresh");
-  const filters = h("div.row.filters", stateChoices, group, h("span.row", h("span.muted", "Reward"), bounds), order, id);
+  const filters = h("div.row.filters", stateChoices, h("span.row", h("span.muted", "Reward"), bounds), order, id, scope);
   fill(root, h("div.row.title", h("h1", "Sessions"), refresh), filters, list);
   return update;
 }

@@ -59,9 +59,9 @@ function panel({ title, lines, picks, unrelated, none = "These batches have no v
   return Object.assign(card(title, picks ? picker : latest, body), { show });
 }
 
-function heading(name, last) {
+function heading(name, any, { last }) {
   const spans = SPANS.map(([label, span]) => [label, changed({ last: span }), span === last]);
-  return [h("h2", "By batch", name && h("span.muted", ` in ${name}`)), name && choices("Batches shown", spans)];
+  return [h("h2", "By batch", name && h("span.muted", ` in ${name}`)), any && choices("Batches shown", spans)];
 }
 
 export function curves(signal) {
@@ -92,7 +92,7 @@ export function curves(signal) {
     const { batches, keys } = queue ? await history(queue) : { batches: [] };
     if (mine !== wanted) return;
     drawn = mine;
-    head.show(batches.length > 0 && queue.counts.name, params.last, params);
+    head.show(queue?.counts.name, batches.length > 0, params);
     if (!batches.length) {
       const advice = ["Reward, length and stop rate are drawn for each batch that a trainer takes with ", h("code", "PUT /batches/{name}"), "."];
       return fill(body, h("div.card", empty("No batch has been cut", advice)));

@@ -7,7 +7,7 @@ import { card, empty, state, table } from "../parts.js";
 const COLUMNS = {
   Engine: ["td.wraps", (engine) => [h("span.mono", engine.name), engine.reason && h("p.error", engine.reason)]],
   State: ["td.fit", (engine) => state(engine.state)],
-  Turns: ["td.number", (engine) => number(engine.load)],
+  Load: ["td.number", (engine) => number(engine.load)],
   Version: ["td.number", (engine) => number(engine.version)],
   "Cache hits": ["td.number", (engine) => percent(engine.cache_hit_rate)],
 };

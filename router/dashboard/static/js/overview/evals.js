@@ -1,5 +1,6 @@
 // Evals by the step that opened them. Those whose names differ only in that step make one curve.
 
+import { change } from "../address.js";
 import { get, poll } from "../api.js";
 import { chart, colourOf } from "../charts/chart.js";
 import { fill, h, live } from "../dom.js";
@@ -40,21 +41,22 @@ function plotted(all, metric) {
 
 export function evals(signal) {
   const [plot, frame, body] = [chart("Evals by step"), h("div"), h("div")];
-  const picker = live("span", (keys) => select("Eval metric", keys.map((key) => [key, key]), metric, choose));
+  const picker = live("span", (keys, chosen) => select("Eval metric", keys.map((key) => [key, key]), chosen, (key) => change({ eval: key })));
   const rows = live("div", (latest) => card("Latest", null, table(COLUMNS, latest)));
   const grid = h("div.evals", card("By step", picker, frame), rows);
-  let metric = "reward/mean";
-  let all = [];
+  let metric, all;
 
-  function choose(chosen) {
+  function show(chosen = "reward/mean") {
+    if (chosen === metric) return;
     metric = chosen;
     draw();
   }
 
   function draw() {
+    if (!all || !metric) return;
     if (!all.length) return fill(body, h("div.card", empty("No evals", "Open one with ", h("code", "PUT /evals/{name}"), ".")));
     if (!grid.isConnected) fill(body, grid);
-    picker.show([...new Set(all.flatMap((each) => Object.keys(each.metrics)))].filter((key) => METRIC.test(key)));
+    picker.show([...new Set(all.flatMap((each) => Object.keys(each.metrics)))].filter((key) => METRIC.test(key)), metric);
     rows.show(all.slice(-MOST_ROWS).reverse());
     const spec = plotted(all, metric);
     if (spec.series.every(({ values }) => values.every((value) => value === null))) {
@@ -76,5 +78,5 @@ export function evals(signal) {
   }
 
   poll(step, EVERY_MS, signal, (error) => fill(body, h("div.card", empty("The evals could not be read", error.message))));
-  return h("section", h("div.row.title", h("h2", "Evals")), body);
+  return Object.assign(h("section", h("div.row.title", h("h2", "Evals")), body), { show });
 }

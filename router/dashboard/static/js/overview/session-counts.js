@@ -12,7 +12,7 @@ export function sessionCounts(counts, { ended, failed, failures }) {
     "Sessions",
     h("span.muted", "stored now"),
     h("div.tiles", Object.entries(counts).map(tile)),
-    h("p.muted", ended ? `${failed || "None"} of the last ${ended} to end failed` : "None has ended yet"),
+    h("p.muted", ended ? `${failed || "None"} of the last ${ended} failed` : "None has ended yet"),
     failed > 0 && h("ul.failures", failures.map(cause)),
   );
 }

@@ -3,7 +3,7 @@
 import { here, link } from "../address.js";
 import { get, poll } from "../api.js";
 import { fill, h, live } from "../dom.js";
-import { counted, number, time } from "../format.js";
+import { number, time } from "../format.js";
 import { empty, outage } from "../parts.js";
 import { curves } from "./curves.js";
 import { engines } from "./engines.js";
@@ -14,20 +14,20 @@ import { sessionCounts } from "./session-counts.js";
 const EVERY_MS = 2000;
 
 function heading(model, version, paused) {
-  return [h("h1", model), h("span.tag", `weights version ${number(version)}`), paused && h("span.tag.warn", "paused")];
+  return [h("h1.model", { title: model }, model), h("span.tag", `weights version ${number(version)}`), paused && h("span.tag.warn", "paused")];
 }
 
 function finding({ level, title, advice, queue, sessions }) {
-  const text = h("div", h("strong", title), queue !== null && h("span.tag", `queue ${queue}`), h("p", advice));
-  return h(`div.finding.${level}`, text, sessions && h("a.button", { href: link("sessions", sessions) }, "Read sessions"));
+  const text = h("div", h("strong", title), queue && h("span.tag", `queue ${queue}`), h("p", advice));
+  return h(`div.finding.${level}`, text, sessions && h("a.button", { href: link("sessions", { ...sessions, queue }) }, "Read sessions"));
 }
 
-function findings(found, engineCount, started) {
+function findings(found, started) {
   if (found.length) return found.map(finding);
-  const ready = `${counted(engineCount, "engine is", "engines are")} healthy`;
-  return started
-    ? finding({ level: "fine", queue: null, title: "Nothing looks wrong", advice: `${ready}, and nothing else that the router checks stands out.` })
-    : finding({ level: "fine", queue: null, title: "Ready for rollouts", advice: `${ready}. No session has been recorded yet.` });
+  const [title, advice] = started
+    ? ["Nothing looks wrong", "Engines, failures, dropped groups, truncation and weight updates were checked."]
+    : ["Ready for rollouts", "No session has been recorded yet."];
+  return finding({ level: "fine", title, advice });
 }
 
 export function overview(root, signal) {
@@ -38,18 +38,21 @@ export function overview(root, signal) {
     sessions: live("div.counts", sessionCounts),
     engines: live("div.engines", engines),
   };
-  const batchCurves = curves(signal);
+  const [batchCurves, evalCurves] = [curves(signal), evals(signal)];
   let run, readAt;
 
-  async function draw() {
-    const queue = run.queues.find((queue) => queue.counts.name === here().params.queue) ?? run.queues[0];
+  function draw() {
+    const { params } = here();
+    const [lastToCut] = run.queues.toSorted((a, b) => b.last_cut_at - a.last_cut_at);
+    const queue = run.queues.find((queue) => queue.counts.name === params.queue) ?? lastToCut;
     parts.heading.show(run.model, run.version, run.paused);
-    parts.findings.show(run.findings, run.engines.length, run.endings.ended + run.sessions.open + run.queues.length > 0);
-    parts.queues.show(run.queues, queue?.key, run.more_queues, here().params);
+    parts.findings.show(run.findings, run.endings.ended + run.sessions.open + run.queues.length > 0);
+    parts.queues.show(run.queues, queue?.key, run.more_queues, params);
     for (const age of parts.queues.querySelectorAll("time")) age.tick(run.now);
     parts.sessions.show(run.sessions, run.endings);
     parts.engines.show(run.engines);
-    await batchCurves.show(queue, here().params);
+    evalCurves.show(params.eval);
+    batchCurves.show(queue, params).catch(failed);
   }
 
   async function step() {
@@ -57,8 +60,8 @@ export function overview(root, signal) {
     run = await get("api/overview", signal);
     readAt = Date.now() / 1000;
     outage();
-    if (first) fill(root, parts.heading, parts.findings, h("div.state-of-run", parts.queues, parts.sessions, parts.engines), batchCurves, evals(signal));
-    await draw();
+    if (first) fill(root, parts.heading, parts.findings, h("div.state-of-run", parts.queues, parts.sessions, parts.engines), batchCurves, evalCurves);
+    draw();
   }
 
   function failed(error) {
@@ -69,5 +72,5 @@ export function overview(root, signal) {
 
   fill(root, empty("Loading…"));
   poll(step, EVERY_MS, signal, failed);
-  return () => run && draw().catch(failed);
+  return () => run && draw();
 }

@@ -16,7 +16,7 @@ function outline(nodes) {
     if (parent !== null) heights[parent] = Math.max(heights[parent], heights[turn] + 1);
   }
   const rows = [];
-  const stack = [];
+  const stack = (children.get(null) ?? []).toReversed().map((node) => ({ node, indent: 0, forks: false }));
   const descend = (parent, indent) => {
     const all = children.get(parent) ?? [];
     const tallest = all.reduce((most, node) => Math.max(most, heights[node.turn]), 0);
@@ -25,20 +25,20 @@ function outline(nodes) {
     if (heir) stack.push({ node: heir, indent, forks: false });
     for (const node of all.toReversed()) if (node !== heir) stack.push({ node, indent: indent + 1, forks: true });
   };
-  descend(null, 0);
   while (stack.length) {
-    rows.push(stack.pop());
-    descend(rows.at(-1).node.turn, rows.at(-1).indent);
+    const row = stack.pop();
+    rows.push({ ...row, leaf: !children.has(row.node.turn) });
+    descend(row.node.turn, row.indent);
   }
   return rows;
 }
 
-function row({ node, indent, forks }) {
+function row({ node, indent, forks, leaf }) {
   const { turn, branch_reason: reason } = node;
   const attributes = {
     id: `turn-${turn}`,
     role: "treeitem",
-    class: forks && "forks",
+    class: `${forks ? "forks" : node.parent === null ? "root" : "follows"}${leaf ? " leaf" : ""}`,
     "aria-level": indent + 1,
     "data-turn": turn,
     style: { "--indent": Math.min(indent, DEEPEST_INDENT) },
@@ -65,9 +65,9 @@ export function tree() {
 
   return Object.assign(card("Tree", size, list), {
     show(nodes) {
-      const parents = new Set(nodes.map((node) => node.parent));
-      const leaves = nodes.filter((node) => !parents.has(node.turn));
-      items = new Map(outline(nodes).map((each) => [each.node.turn, row(each)]));
+      const rows = outline(nodes);
+      const leaves = rows.filter(({ leaf }) => leaf);
+      items = new Map(rows.map((each) => [each.node.turn, row(each)]));
       fill(size, `${counted(nodes.length, "turn")} · ${counted(leaves.length, "branch", "branches")}`);
       fill(list, [...items.values()]);
     },

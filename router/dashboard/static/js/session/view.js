@@ -24,7 +24,7 @@ export function session(root, signal, key) {
   const [head, pane] = [live("header", heading), h("div")];
   const detail = h("div.detail", turns, h("section.card.branch", head, pane));
   const body = h("div");
-  let nodes, branch, request, views;
+  let nodes, branch, request, views, outgrown;
 
   async function load(turn) {
     request?.abort();
@@ -32,18 +32,19 @@ export function session(root, signal, key) {
     const mine = AbortSignal.any([signal, request.signal]);
     try {
       branch = await get(`api/sessions/${key}/turns/${turn}/branch`, mine);
-      views = {};
+      [views, outgrown] = [{}, false];
       return true;
     } catch (error) {
-      if (!mine.aborted) fill(pane, empty("This branch could not be read", error.message));
+      if (!mine.aborted) fill(pane, empty("This branch could not be read", `${error.message} `, h("button", { onclick: update }, "Try again")));
       return false;
     }
   }
 
-  async function update(grown) {
+  async function update() {
     if (!nodes?.length) return;
     const { params } = here();
     const turn = Number(params.turn ?? 0);
+    const grown = outgrown;
     const held = !grown && branch?.steps.some((step) => step.turn === turn && step.trained);
     if (held) request.abort();
     turns.choose(turn);
@@ -73,7 +74,8 @@ export function session(root, signal, key) {
       turns.show(nodes);
       if (!nodes.length) fill(body, h("div.card", empty("No turns", "No model call of this session has been answered.")));
       else if (!detail.isConnected) fill(body, detail);
-      await update(true);
+      outgrown = true;
+      await update();
     }
     return found.session.state === "open";
   }
@@ -86,5 +88,5 @@ export function session(root, signal, key) {
 
   fill(root, empty("Loading…"));
   poll(step, EVERY_MS, signal, failed);
-  return () => update(false);
+  return update;
 }
