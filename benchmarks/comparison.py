@@ -2,15 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
+from functools import partial
 from statistics import median
+from typing import TypeVar
+
+import aiohttp
 
 from benchmarks.driver import Result, Round
 from benchmarks.meter import Meter
 from benchmarks.report import number, progress, ratios, spread, table, verdict
 from benchmarks.rigs import Bench, Rig
-from benchmarks.shapes import AGENT, REASONING, SHORT, Shape
+from benchmarks.shapes import AGENT, REASONING, SHORT, Script, Shape
 from benchmarks.systems import Failed, System
 
 SHAPES = {
@@ -25,6 +29,8 @@ NAMES = [*SHAPES, "pull", "memory"]
 TARGETS = {"short": 3, "agent": 5, "masks": 6, "reasoning": 20, "wide": 5, "pull": 100, "memory": 10}
 
 _DIRECT = "the stub"
+
+T = TypeVar("T")
 
 Results = dict[str, dict[str, list[Result]]]
 """By workload and system."""
@@ -58,26 +64,45 @@ async def _until_working(bench: Bench, rig: Rig, peer: System) -> None:
     while True:
         try:
             return await bench.warm_up(SHORT.with_sessions(1), rig, peer)
-        except Failed:
+        except (Failed, aiohttp.ClientConnectionError):
             if time.monotonic() > deadline:
                 raise
             await asyncio.sleep(1)
 
 
+async def _persist(rig: Rig, system: System, work: Callable[[], Awaitable[T]]) -> T:
+    """A round with a failure never counts. A peer gets two more tries, and the router none."""
+    for _ in range(0 if system is rig.router else 2):
+        try:
+            return await work()
+        except (Failed, aiohttp.ClientConnectionError) as error:
+            print(f"A round of {system.name} was run again. {error}\n", flush=True)
+            await system.meter.cost(asyncio.sleep(5))
+    return await work()
+
+
 async def _memory(bench: Bench, rig: Rig, systems: list[System]) -> dict[str, list[float]]:
-    """The growth from one wave of open sessions to two, which leaves out what serving them takes for a moment."""
-    recorders = [system for system in systems if system.records]
     scripts, grown = [bench.script(AGENT, rig) for _ in range(2)], {}
-    for system in recorders:
-        waves, sizes = [Round(system, script) for script in scripts], []
-        for wave in waves:
-            await wave.play(rig.engine)
-            sizes.append(system.meter.megabytes())
-        for wave in waves:
-            await wave.close()
-        grown[system.name] = [(sizes[1] - sizes[0]) / scripts[1].shape.sessions]
-        progress(f"memory, {system.name}: {number(grown[system.name][0])} MB")
+    for system in systems:
+        if system.records:
+            grown[system.name] = [await _persist(rig, system, partial(_growth, rig, system, scripts))]
+            progress(f"memory, {system.name}: {number(grown[system.name][0])} MB")
     return grown
+
+
+async def _growth(rig: Rig, system: System, scripts: list[Script]) -> float:
+    """From one wave of open sessions to two, which leaves out what serving them takes for a moment."""
+    waves, sizes = [Round(system, script) for script in scripts], []
+    for wave in waves:
+        await wave.play(rig.engine)
+        sizes.append(system.meter.megabytes())
+    for wave in waves:
+        await wave.close()
+    return (sizes[1] - sizes[0]) / scripts[1].shape.sessions
+
+
+async def _round(rig: Rig, system: System, script: Script) -> Result:
+    return await _persist(rig, system, lambda: Round(system, script).run(rig.engine))
 
 
 async def _interleave(bench: Bench, rig: Rig, name: str, shape: Shape, every: list[System]) -> dict[str, list[Result]]:
@@ -88,7 +113,7 @@ async def _interleave(bench: Bench, rig: Rig, name: str, shape: Shape, every: li
     for _ in range(bench.rounds):
         script = bench.script(shape, rig)
         for system in systems:
-            results[system.name].append(result := await Round(system, script).run(rig.engine))
+            results[system.name].append(result := await _round(rig, system, script))
             if system.name != _DIRECT:
                 progress(f"{name}, {system.name}: {number(result.turn)} ms")
         systems.append(systems.pop(0))

@@ -1,4 +1,4 @@
-"""Real text, cut to token counts: this Python's library and packages in a seeded order, each file read once."""
+"""Real text, cut to token counts: this Python's library and packages in a seeded order, none twice before all."""
 
 import random
 import re

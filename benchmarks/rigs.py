@@ -55,16 +55,16 @@ class Bench:
     corpus: Corpus
     http: aiohttp.ClientSession
     stack: AsyncExitStack
-    rounds: int
-    shrink: int
-    """By how much the number of sessions is divided."""
     command: Sequence[str]
     """What starts a router."""
-    engine_port: int
-    attached: Router | None
-    counted: Sequence[int]
+    rounds: int = 1
+    shrink: int = 1
+    """By how much the number of sessions is divided."""
+    engine_port: int = 0
+    attached: Router | None = None
+    counted: Sequence[int] = ()
     """Further processes that work for the router."""
-    peers: Sequence[System]
+    peers: Sequence[System] = ()
 
     def __post_init__(self) -> None:
         self._rigs: dict[Setup, Rig] = {}
@@ -127,7 +127,7 @@ async def _server(command: Sequence[str]) -> AsyncIterator[tuple[str, int]]:
             yield await _printed_url(process), process.pid
         except Exception:
             log.seek(0)
-            sys.stderr.write(log.read()[-3000:].decode(errors="replace"))
+            sys.stderr.write(log.read()[-1500:].decode(errors="replace"))
             raise
         finally:
             await _stop(process)

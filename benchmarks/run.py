@@ -4,7 +4,7 @@ A figure is CPU time, user and system, of all a system's processes and threads. 
 create the sessions, run the turns, finish, pull, delete. Each is measured from its first request until the system has
 gone quiet after its last answer. Making the text, loading the engine and checking the records fall outside. Every
 answer is compared with what the engine sent, as is every record of the router and a sample of each peer's. A failed
-call or a wrong record ends the run. The router keeps its store in TMPDIR, which should be a disk.
+call or a wrong record ends the run, once a peer has had two more tries. The router's store is in TMPDIR: use a disk.
 """
 
 import argparse

@@ -79,6 +79,8 @@ class Stub:
         chunks = [await receive()]
         while chunks[-1].get("more_body"):
             chunks.append(await receive())
+        if chunks[-1]["type"] == "http.disconnect":
+            return None
         body = b"".join([chunk.get("body", b"") for chunk in chunks])
         if scope["path"] == "/generate":
             answer = await self._generate(body)
