@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from router import metrics
 from router.cache import OpenSession
-from router.calls import ABANDONED, Call
+from router.calls import Call
 from router.completions import completion_of, steps_of
 from router.dialects.protocol import ChatRequest, Completion
 from router.problems import Problem, problem_of
@@ -47,9 +47,13 @@ async def note_failure(service: Service, session_id: str, error: Exception) -> P
     elif isinstance(error, ContextOverflow):
         await _note(service, session_id, "overflow")
     elif problem.status >= 500:
-        service.unnoted_outages.add(session_id)
-        await _note(service, session_id, "error")
+        await note_outage(service, session_id)
     return problem
+
+
+async def note_outage(service: Service, session_id: str) -> None:
+    service.unnoted_outages.add(session_id)
+    await _note(service, session_id, "error")
 
 
 async def _note(service: Service, session_id: str, ending: LastCall) -> None:
@@ -67,16 +71,11 @@ async def _run(service: Service, opened: OpenSession, request: ChatRequest, call
             completion = await _completion(service, request, stored)
             call.key, call.prompt_tokens, call.steps = completion.call, completion.prompt_tokens, steps_of(completion)
         else:
-            opened.unanswered.add(body)
+            opened.unanswered[body] = len(opened.tree.turns)
             completion = await _completion(service, request, await take_turn(service, opened, request, call))
-            opened.unanswered.discard(body)
+            opened.unanswered.pop(body, None)
         service.unnoted_outages.discard(session_id)
         call.settle(completion)
-    except asyncio.CancelledError:
-        # A client that tired of waiting for the engines met an outage, though it saw no 5xx.
-        if call.result is ABANDONED and service.pool.holding and opened.recorded:
-            service.unnoted_outages.add(session_id)
-        raise
     except Exception as error:
         call.task = None
         call.settle(await note_failure(service, session_id, error) if opened.recorded else problem_of(error))
@@ -90,9 +89,9 @@ async def _completion(service: Service, request: ChatRequest, turns: list[Turn])
 
 async def _stored_attempt(service: Service, opened: OpenSession, key: CallKey) -> list[Turn]:
     await service.cache.refresh(opened)
-    if key.idempotency_key is None and key.body_hash in opened.unanswered:
-        return []
-    turns = [turn for _, turn in sorted(opened.tree.turns.items()) if _repeats(key, turn.exchange.call)]
+    # A call that failed may have been stored all the same, if the store was lost during its commit.
+    first = 0 if key.idempotency_key else opened.unanswered.get(key.body_hash, 0)
+    turns = [turn for _, turn in sorted(opened.tree.turns.items())[first:] if _repeats(key, turn.exchange.call)]
     return [turn for turn in turns if turn.exchange.call.id == turns[-1].exchange.call.id]
 
 

@@ -19,8 +19,8 @@ class OpenSession:
     tree: Tree = field(default_factory=Tree)
     recorded: bool = True
     """False for the stand-in session of a call that names none."""
-    unanswered: set[str] = field(default_factory=set)
-    """Hashes of the bodies whose latest call here has no reply, so that a retry is not given an older one."""
+    unanswered: dict[str, int] = field(default_factory=dict)
+    """For each body whose latest call here has no reply, how many turns came before it: a retry gets none of those."""
     counted: int = 0
 
 
@@ -30,6 +30,9 @@ class SessionCache:
         self._capacity = capacity
         self._size = 0
         self._open: OrderedDict[str, OpenSession] = OrderedDict()
+
+    def ids(self) -> list[str]:
+        return list(self._open)
 
     def put(self, session: Session) -> OpenSession:
         opened = self._open.setdefault(session.id, OpenSession(session))

@@ -1,9 +1,12 @@
-"""The pool, kept in step with the store. A pause is stored before it begins, and stays until its end is stored."""
+"""The pool, kept in step with the store. A pause is stored before it begins, and stays until its end is stored.
+
+Only the process whose turn it is changes an engine's weights, be it for an update or to catch the engine up.
+"""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
 
@@ -19,6 +22,7 @@ from sessions.store.database import Database
 logger = logging.getLogger(__name__)
 
 _SYNC_SECONDS = 0.5
+_TURN_SECONDS = 0.1
 
 
 class Fleet:
@@ -27,10 +31,12 @@ class Fleet:
         self._model = model
         self._database = database
         self._version_seen = asyncio.Event()
+        self._turn_lock = asyncio.Lock()
         self._weights_lock = asyncio.Lock()
+        self._updating = self._turn_unended = False
         self._list_lock = asyncio.Lock()
         self._draining: dict[str, asyncio.Task[None]] = {}
-        self._follower: asyncio.Task[None] | None = None
+        self._loops: list[asyncio.Task[None]] = []
         self.pool = Pool(
             tokenizer=model.vocabulary.tokenizer,
             vocab_size=model.checkpoint.vocab_size,
@@ -38,6 +44,7 @@ class Fleet:
             check_interval=options.health_interval,
             on_version=lambda _: self._version_seen.set(),
         )
+        self.pool.catches_up = False
 
     async def start(self) -> None:
         options = self._options
@@ -50,15 +57,23 @@ class Fleet:
             if isinstance(result, BaseException):
                 raise Unusable(str(result)) if isinstance(result, EngineError) else result
         await self._database.write(store.set_flagged, flagged)
-        await self._sync()
-        self._follower = asyncio.create_task(self._follow())
+        await self.sync()
+        self._loops = [asyncio.create_task(self._follow()), asyncio.create_task(self._catch_up())]
 
     async def close(self) -> None:
-        if self._follower:
-            self._follower.cancel()
-            await asyncio.wait([self._follower])
+        for loop in self._loops:
+            loop.cancel()
+            await asyncio.wait([loop])
         await self.pool.close()
         await asyncio.gather(*self._draining.values())
+
+    async def sync(self) -> None:
+        """Take over what other processes have stored. What this one is changing now is as fresh as can be."""
+        async with self._weights_lock:
+            if not self._updating:
+                await self._sync_weights()
+        if not self._list_lock.locked():
+            await self._sync_list()
 
     async def add(self, url: str) -> str:
         id = engine_id(url)
@@ -74,7 +89,8 @@ class Fleet:
         return id
 
     async def remove(self, id: str) -> None:
-        """Returns once the engine's turns have ended."""
+        """Returns once the engine's turns have ended in this process."""
+        await self._sync_list()
         async with self._list_lock:
             if id not in self._ids():
                 raise NotFound("No such engine. GET /engines lists them.", code="engine_not_found")
@@ -94,9 +110,8 @@ class Fleet:
     async def _update(
         self, command: Callable[[], Awaitable[Update]], *, version: int | None = None, pausing: bool = False
     ) -> Update:
-        await self._sync_list()
-        async with self._weights_lock:
-            await self._sync_weights()
+        async with self._turn():
+            await self._sync_list()
             if version is not None and version < self.pool.version:
                 raise Conflict(
                     f"Version {version} is lower than the current version, {self.pool.version}. Versions count pushes: "
@@ -107,8 +122,38 @@ class Fleet:
             if pausing:
                 await self._database.write(store.begin_pause)
             update = await command()
-            await self._database.write(store.save_weights, _stored(self.pool.weights))
+            await self._database.write(store.save_weights, self._database.process, _stored(self.pool.weights))
             return update
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        database = self._database
+        async with self._turn_lock:
+            try:
+                while not await database.write(store.take_turn, database.process):  # noqa: ASYNC110
+                    await asyncio.sleep(_TURN_SECONDS)
+                async with self._weights_lock:
+                    await self._sync_weights()
+                    self._updating = True
+                yield
+            finally:
+                self._updating = False
+                await self._end_turn()
+
+    async def _end_turn(self) -> None:
+        """A turn that cannot be ended now is ended as soon as the store is back."""
+        self._turn_unended = True
+        with suppress(Unavailable):
+            await self._database.write(store.end_turn, self._database.process)
+            self._turn_unended = False
+
+    async def _catch_up(self) -> None:
+        while True:
+            await asyncio.sleep(min(_SYNC_SECONDS, self._options.health_interval))
+            if self.pool.lagging or self._turn_unended:
+                with suppress(Unavailable):
+                    async with self._turn():
+                        await self.pool.catch_up()
 
     async def _join(self, url: str) -> None:
         engine = sglang_engine(url, self._options, self._model)
@@ -136,13 +181,7 @@ class Fleet:
                 await asyncio.wait_for(self._version_seen.wait(), _SYNC_SECONDS)
             self._version_seen.clear()
             with suppress(Unavailable):
-                await self._sync()
-
-    async def _sync(self) -> None:
-        async with self._weights_lock:
-            await self._sync_weights()
-        if not self._list_lock.locked():
-            await self._sync_list()
+                await self.sync()
 
     async def _sync_weights(self) -> None:
         weights = await self._database.read(store.weights)

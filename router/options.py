@@ -31,6 +31,16 @@ def _http_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def _database_url(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    if scheme not in ("postgresql", "postgres"):
+        raise ValueError("must be a URL such as postgresql://user:password@host/name; for SQLite, give --data-dir")
+    # The rest of such a password would be taken for the host, and shown in errors.
+    if any(sign in rest.rpartition("@")[0] for sign in "@/"):
+        raise ValueError("must have each @ and / of its user, password and parameters written as %40 and %2F")
+    return url
+
+
 def _listed(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
@@ -98,7 +108,11 @@ class ServeOptions(ModelOptions):
     admin_key: Key | None = Field(None, repr=False)
     """The bearer key of every route but /health and a session's own."""
     data_dir: Path = Path("rollout-data")
-    """The folder of the SQLite store."""
+    """The folder of the SQLite store. With --database, only the free space of its disk is used."""
+    database: Annotated[str, AfterValidator(_database_url)] | None = Field(None, repr=False)
+    """A PostgreSQL URL, for a store that replicas on several machines share."""
+    workers: int = Field(1, ge=1, le=256)
+    """How many processes serve the port. More than one needs --engine."""
     idle_timeout: float = Field(3600, gt=0)
     """Seconds after which a session with no call fails."""
     retry_grace: float = Field(5, ge=0)
@@ -117,6 +131,12 @@ class ServeOptions(ModelOptions):
     """The embedded engine's torch device. CUDA if there is one."""
     adapter: Annotated[list[Annotated[str, AfterValidator(_adapter)]], NoDecode, BeforeValidator(_listed)] = []
     """A LoRA adapter of the embedded engine, as NAME=DIR; repeat it for several."""
+
+    @model_validator(mode="after")
+    def _one_embedded_engine(self) -> Self:
+        if self.workers > 1 and not self.engine:
+            raise ValueError("--workers needs --engine, since each worker would load an embedded engine of its own")
+        return self
 
     @model_validator(mode="after")
     def _guarded(self) -> Self:

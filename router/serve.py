@@ -7,24 +7,31 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from importlib.util import find_spec
 
 import uvicorn
 
 from router import metrics
+from router.attempts import note_outage
 from router.cache import SessionCache
 from router.fleet import Fleet
 from router.housekeeping import keep_house
 from router.http.app import create_app
+from router.listener import BACKLOG
 from router.model import Model
 from router.options import ServeOptions
+from router.problems import Problem
 from router.service import Service
-from sessions.errors import Unusable
+from sessions.errors import Unavailable, Unusable
+from sessions.store.backend import Backend
 from sessions.store.service import open_store
 from sessions.store.sqlite import SQLite
 
 # Longer than any client's or proxy's own limit, so that a request never meets a connection that is being closed.
 _KEEP_ALIVE_SECONDS = 3600
-_BACKLOG = 8192
+_SECONDS_AFTER_DRAIN = 5
+"""For the errors of the turns that were cut off to be stored and sent."""
+_STOPPING = Problem(503, "shutting_down", "This router process is stopping. Send the request again.")
 
 
 class Server(uvicorn.Server):
@@ -45,22 +52,22 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=service.options.drain_timeout,
+            timeout_graceful_shutdown=service.options.drain_timeout + _SECONDS_AFTER_DRAIN,
         )
         super().__init__(config)
+        self._service = service
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.bell.close()
+        cutting = asyncio.create_task(self._cut_off_late_turns())
+        await super().shutdown(sockets)
+        cutting.cancel()
 
-def listen(options: ServeOptions) -> socket.socket:
-    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-    try:
-        return socket.create_server((options.host, options.port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]
-        raise Unusable(
-            f"Cannot listen on {options.host}:{options.port}: {cause}. Use another --port or --host."
-        ) from None
+    async def _cut_off_late_turns(self) -> None:
+        await asyncio.sleep(self._service.options.drain_timeout)
+        await _cut_off(self._service)
 
 
 @asynccontextmanager
@@ -68,7 +75,7 @@ async def open_service(options: ServeOptions, model: Model) -> AsyncIterator[Ser
     captures = {"--routed-experts": options.routed_experts, "--indexer-topk": options.indexer_topk}
     async with AsyncExitStack() as stack:
         database = await open_store(
-            SQLite(options.data_dir),
+            _backend(options),
             tokenizer=model.vocabulary.fingerprint,
             captures=" ".join(flag for flag, on in captures.items() if on),
         )
@@ -77,9 +84,33 @@ async def open_service(options: ServeOptions, model: Model) -> AsyncIterator[Ser
         fleet = Fleet(options, model, database)
         stack.push_async_callback(fleet.close)
         await fleet.start()
+        try:
+            await database.join()
+        except Unavailable as error:
+            raise Unusable(str(error)) from error
         service = Service(options, model, database, fleet.pool, fleet, SessionCache(database, options.cache_mb * 2**20))
         stack.push_async_callback(_stop, service, asyncio.create_task(keep_house(service)))
         yield service
+
+
+def _backend(options: ServeOptions) -> Backend:
+    if options.database is None:
+        return SQLite(options.data_dir)
+    if not find_spec("psycopg"):
+        raise Unusable("--database needs the extra `postgres`. Install it.")
+    from sessions.store.postgres import PostgreSQL
+
+    return PostgreSQL(options.database, options.data_dir)
+
+
+async def _cut_off(service: Service) -> None:
+    """End the calls in flight. As with any 5xx, the store is told before the agent is."""
+    late = [(id, call, call.task) for id, calls in service.running.items() for call in calls if call.task]
+    for _, _, task in late:
+        task.cancel()
+    await asyncio.gather(*(note_outage(service, id) for id, call, _ in late if call.heard))
+    for _, call, _ in late:
+        call.settle(_STOPPING)
 
 
 async def _stop(service: Service, housekeeping: asyncio.Task[None]) -> None:

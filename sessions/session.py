@@ -78,7 +78,7 @@ class Outcome(Strict):
     error: Annotated[str, Field(min_length=1)] | None = None
     """Why the rollout failed. It takes the place of a reward."""
     all_calls_answered: bool = False
-    """The harness knows that no model call failed, so a restart of the router since the last one lost nothing."""
+    """The harness knows that no model call failed, so an interruption of the router lost nothing."""
 
     @model_validator(mode="after")
     def _reward_or_error(self) -> Self:
@@ -111,7 +111,7 @@ class Session:
         return {**(self.settings.metadata or {}), **((self.outcome and self.outcome.metadata) or {})}
 
 
-def failure_of(session: Session, outcome: Outcome, *, restarted: bool) -> str | None:
+def failure_of(session: Session, outcome: Outcome) -> str | None:
     """Why a session that ends with this outcome must not be trained on, if so."""
     if outcome.error is not None:
         return outcome.error
@@ -119,7 +119,4 @@ def failure_of(session: Session, outcome: Outcome, *, restarted: bool) -> str | 
         return "its last model call ended in an outage"
     if session.turn_count == 0:
         return "no model call was answered"
-    # A call made while the router was down leaves no trace, so only a later answer shows that the agent got through.
-    if restarted and not outcome.all_calls_answered:
-        return "the router restarted after its last answered call, so a later call may have been lost"
     return None

@@ -11,9 +11,10 @@ from functools import cache
 
 import httpx
 
+from router.listener import listen
 from router.model import load_model
 from router.options import ServeOptions
-from router.serve import Server, listen, open_service
+from router.serve import Server, open_service
 
 cached_model = cache(load_model)
 # Making an SSL context takes httpx longer than most tests take.

@@ -25,7 +25,7 @@ class Fleet:
         self.limits: Limits | None = None
         """The smallest over the engines. It keeps its last value when none is left."""
         self.catches_up = True
-        """Whether this process loads the checkpoint into engines that are behind. Of several, one should."""
+        """Whether engines that are behind are caught up unasked. Processes that share them take turns instead."""
         self._interval = check_interval
         self._on_version = on_version
         self._members: dict[str, Member] = {}
@@ -52,6 +52,24 @@ class Fleet:
     def usable(self) -> bool:
         """An engine is healthy, or requests wait only for the end of a pause."""
         return self.paused or any(state in ("healthy", "paused") for state in self._states.values())
+
+    @property
+    def lagging(self) -> bool:
+        """`catch_up` has something to do."""
+        return any(map(self._lags, self._members.values()))
+
+    async def catch_up(self) -> None:
+        """Load the current checkpoint into the engines that are behind, and let them run."""
+
+        async def catch_up(member: Member) -> None:
+            await self._check(member, catch_up=True)
+            await self._check(member, catch_up=False)
+
+        await asyncio.gather(*map(catch_up, filter(self._lags, self._members.values())))
+
+    def _lags(self, member: Member) -> bool:
+        can_load = self.weights.model_path is not None and not self.paused
+        return can_load and member.state(self.version) == "behind" and time.monotonic() >= member.retry_at
 
     def describe(self) -> list[EngineInfo]:
         return [member.describe(self.version, self._placement.load[id]) for id, member in self._members.items()]
@@ -159,20 +177,24 @@ class Fleet:
                     await member.look.wait()
             needless = member.replied and not member.look.is_set() and self._states[member.id] == "healthy"
             member.replied = False
-            if needless:
-                continue
-            async with member.lock:
-                member.look.clear()
-                before = member.state(self.version), member.limits
-                try:
-                    await self._examine(member)
-                except Exception:
-                    logger.exception("The health check of engine %s broke", member.engine.name)
-                    member.lose("Its health check broke; see the log")
-                if before != (member.state(self.version), member.limits) or before[0] != self._states[member.id]:
-                    self._refresh()
+            if not needless:
+                await self._check(member, catch_up=self.catches_up)
 
-    async def _examine(self, member: Member) -> None:
+    async def _check(self, member: Member, *, catch_up: bool) -> None:
+        async with member.lock:
+            if self._members.get(member.id) is not member:
+                return
+            member.look.clear()
+            before = member.state(self.version), member.limits
+            try:
+                await self._examine(member, catch_up)
+            except Exception:
+                logger.exception("The health check of engine %s broke", member.engine.name)
+                member.lose("Its health check broke; see the log")
+            if before != (member.state(self.version), member.limits) or before[0] != self._states.get(member.id):
+                self._refresh()
+
+    async def _examine(self, member: Member, catch_up: bool) -> None:
         try:
             if member.owed_resume and not self.paused:
                 await member.engine.resume()
@@ -183,7 +205,7 @@ class Fleet:
             member.answering, member.misses = True, 0
             member.version, member.paused = status.version, status.paused
             if time.monotonic() >= member.retry_at:
-                await self._restore(member)
+                await self._restore(member, catch_up)
         except Unreachable as error:
             member.lose(str(error))
             member.misses += 1
@@ -194,7 +216,7 @@ class Fleet:
             member.reason = str(error)
             member.retry_at = time.monotonic() + _INTERVALS_TO_RETRY * self._interval
 
-    async def _restore(self, member: Member) -> None:
+    async def _restore(self, member: Member, catch_up: bool) -> None:
         """Take an engine that answers as far towards healthy as it can go."""
         waits_unchecked = member.paused and member.limits and not member.misfit and not member.behind(self.version)
         if not member.checked and not waits_unchecked:
@@ -207,17 +229,17 @@ class Fleet:
             return
         if member.checked:
             self._see(member.version or 0)
-        model_path = self.weights.model_path if self.catches_up and not member.draining else None
+        model_path = None if member.draining else self.weights.model_path
         if model_path is None and not member.paused:
             # A failed update left it paused, so someone has restarted or mended it since.
             member.suspect = False
         if member.behind(self.version):
             if member.paused:
                 member.evict()
-            if model_path is not None:
-                await self._catch_up(member, model_path, self.version)
+            if catch_up and model_path is not None:
+                await self._reload(member, model_path, self.version)
 
-    async def _catch_up(self, member: Member, model_path: str, version: int) -> None:
+    async def _reload(self, member: Member, model_path: str, version: int) -> None:
         member.suspect = True
         self._refresh()
         await member.engine.pause()

@@ -2,9 +2,13 @@
 
 import logging
 import socket
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 
+from router.listener import listen
 from router.options import ServeOptions
+from router.workers import supervise
 from sessions.errors import Unusable
 
 logger = logging.getLogger(__name__)
@@ -13,27 +17,34 @@ Options = ServeOptions
 
 
 def run(options: ServeOptions) -> int:
-    import uvloop
-
-    from router.model import load_model
-    from router.serve import listen, serve
-    from sessions.prompts.check import check_template
-
     if not options.engine and not find_spec("torch"):
         raise Unusable("The embedded engine needs the extra `local`. Install it, or give --engine with an SGLang URL.")
     with listen(options) as listener:
-        model = load_model(
-            options.model,
-            chat_template=options.chat_template,
-            reply_format=options.reply_format,
-            weights=not options.engine,
-        )
-        if not (report := check_template(model.renderer)).exact:
-            logger.warning("%s", "\n".join(report.lines))
-        if model.reply_format.warning:
-            logger.warning("%s", model.reply_format.warning)
-        uvloop.run(serve(options, model, listener, lambda: print(_welcome(options, listener), flush=True)))
+        work, welcome = partial(_work, options, listener), partial(print, _welcome(options, listener), flush=True)
+        if options.workers > 1:
+            return supervise(options.workers, listener, work, welcome)
+        work(welcome, True)
     return 0
+
+
+def _work(options: ServeOptions, listener: socket.socket, ready: Callable[[], None], first: bool) -> None:
+    import uvloop
+
+    from router.model import load_model
+    from router.serve import serve
+    from sessions.prompts.check import check_template
+
+    model = load_model(
+        options.model,
+        chat_template=options.chat_template,
+        reply_format=options.reply_format,
+        weights=not options.engine,
+    )
+    if first and not (report := check_template(model.renderer)).exact:
+        logger.warning("%s", "\n".join(report.lines))
+    if first and model.reply_format.warning:
+        logger.warning("%s", model.reply_format.warning)
+    uvloop.run(serve(options, model, listener, ready))
 
 
 def _welcome(options: ServeOptions, listener: socket.socket) -> str:

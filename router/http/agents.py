@@ -1,7 +1,7 @@
 """The routes that agents call, under a session's base_url and under /v1."""
 
+import random
 import re
-import secrets
 import time
 
 import msgspec
@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from router import metrics
-from router.attempts import call_for, note_failure
+from router.attempts import call_for, note_failure, note_outage
 from router.cache import OpenSession
 from router.dialects.chat import CHAT
 from router.dialects.messages import MESSAGES, request_to_count
@@ -23,7 +23,7 @@ from router.problems import Problem, problem_of
 from router.prompting import render
 from router.service import Service
 from router.turn import find_parent
-from sessions.session import Session, Settings, new_session_id
+from sessions.session import Session, Settings
 from sessions.turns import CallKey
 
 MAX_BODY = 64 * 2**20
@@ -77,7 +77,9 @@ async def _open(service: Service, session_id: str | None, headers: Headers) -> O
     if session_id is not None:
         return await service.cache.get(session_id)
     check_admin(headers, service.options.admin_key)
-    return OpenSession(Session(key=0, id=new_session_id(), settings=_UNRECORDED, created_at=0), recorded=False)
+    return OpenSession(
+        Session(key=0, id=random.randbytes(12).hex(), settings=_UNRECORDED, created_at=0), recorded=False
+    )
 
 
 async def _answer(
@@ -85,11 +87,16 @@ async def _answer(
 ) -> Problem | None:
     body = await read_body(receive, headers, MAX_BODY)
     translation = dialect.translate(body, service.model.checkpoint.name)
-    key = CallKey(secrets.token_hex(12), xxhash.xxh3_128_hexdigest(body), int(time.time()), idempotency_key(headers))
+    key = CallKey(
+        random.randbytes(12).hex(), xxhash.xxh3_128_hexdigest(body), int(time.time()), idempotency_key(headers)
+    )
     del body
     retry = headers.get(b"x-stainless-retry-count", b"0") != b"0"
     call = call_for(service, opened, translation.request, key, retry=retry)
     problem = await Delivery(call, translation, send, service.options.heartbeat).run(receive)
+    if call.task and not call.heard and opened.recorded and service.pool.holding:
+        # A client that tired of waiting for the engines met an outage, though it saw no 5xx.
+        await note_outage(service, opened.session.id)
     if not (problem and problem.code in dialect.failed_streams and translation.request.stream and _is_codex(headers)):
         return problem
     metrics.refusals.labels(problem.code).inc()

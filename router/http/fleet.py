@@ -65,6 +65,12 @@ class Updated(WeightsView):
     """The others. They get no traffic until they have the current version."""
 
 
+async def _fresh_pool(request: Request) -> Pool:
+    service = service_of(request)
+    await service.fleet.sync()
+    return service.pool
+
+
 def _engines(pool: Pool) -> list[EngineView]:
     return [EngineView(url=engine.name, **asdict(engine)) for engine in pool.describe()]
 
@@ -76,7 +82,7 @@ def _updated(pool: Pool, update: Update) -> Response:
 
 @routes.get("/engines", response_model=Engines)
 async def list_engines(request: Request) -> Response:
-    return answer(Engines(engines=_engines(service_of(request).pool)))
+    return answer(Engines(engines=_engines(await _fresh_pool(request))))
 
 
 @routes.post("/engines", response_model=EngineView, openapi_extra=takes(NewEngine))
@@ -94,7 +100,7 @@ async def remove_engine(request: Request, engine_id: str) -> Response:
 
 @routes.get("/weights", response_model=WeightsView)
 async def get_weights(request: Request) -> Response:
-    pool = service_of(request).pool
+    pool = await _fresh_pool(request)
     return answer(WeightsView(version=pool.version, paused=pool.paused))
 
 

@@ -1,7 +1,12 @@
 """What the store needs of a database."""
 
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
+
+RESERVE = 512 * 2**20
+"""Bytes of disk that are kept for the sessions that are open."""
 
 
 class Rows(Protocol):
@@ -15,6 +20,12 @@ class Rows(Protocol):
 class Connection(Protocol):
     def execute(self, sql: str, parameters: Sequence[Any] = ..., /) -> Rows:
         """Run one statement, with `?` for each parameter. No transaction is begun unasked."""
+
+    def hold(self, key: int) -> None:
+        """Hold a key until this connection ends, however that comes about."""
+
+    def unheld(self, keys: Sequence[int]) -> list[int]:
+        """Those of the keys that no connection of any process holds."""
 
     def close(self) -> None: ...
 
@@ -36,6 +47,10 @@ class Backend(Protocol):
         """Give some of the space of deleted rows back, quickly. True if there is more."""
 
     def nearly_full(self) -> bool: ...
+
+
+def nearly_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < RESERVE
 
 
 def marks(values: Sequence[object]) -> str:

@@ -1,6 +1,7 @@
 """Transactions off the event loop. A write returns only after its commit, which it shares with its neighbours."""
 
 import asyncio
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar, TypeVarTuple
 
 from sessions.errors import Unavailable
+from sessions.store import processes
 from sessions.store.backend import Backend, Connection
 
 Arguments = TypeVarTuple("Arguments")
@@ -35,6 +37,13 @@ class Database:
         self.backend = backend
         self.on_transaction: Callable[[str, float], None] = lambda kind, seconds: None
         """Told, on the transaction's thread, whether it was a `read` or a `write`, and how long it took."""
+        self.process = secrets.randbits(62)
+        """This process's key, among those that use the store."""
+        self.failure: Unavailable | None = None
+        """Why the latest commit failed, if it did."""
+        self._joined = False
+        self._unreachable = (0.0, "")
+        """When the latest attempt to connect that failed was begun, and why it failed."""
         self._loop = asyncio.get_running_loop()
         self._connections: dict[int, Connection] = {}
         self._readers = ThreadPoolExecutor(_READERS, "store-reader")
@@ -45,7 +54,12 @@ class Database:
         self._writer.start()
 
     def read(self, query: Callable[[Connection, *Arguments], Result], *arguments: *Arguments) -> asyncio.Future[Result]:
+        asked_at = time.monotonic()
+
         def run() -> Result:
+            # Else each read in the queue would wait in turn for a server that has hung.
+            if asked_at < self._unreachable[0]:
+                raise _unavailable(self._unreachable[1])
             with self._transaction(self.backend.begin_read) as connection:
                 return query(connection, *arguments)
 
@@ -71,9 +85,14 @@ class Database:
             self._loop.call_soon(self._send_group)
         return future
 
+    async def join(self) -> None:
+        """From now until `close`, losing this process counts as an interruption. It must write every few seconds."""
+        await self.write(processes.join, self.process)
+        self._joined = True
+
     async def close(self) -> None:
         with suppress(Unavailable):
-            await self.write(lambda _: None)
+            await (self.write(processes.leave, self.process) if self._joined else self.write(lambda _: None))
         self._groups.put(None)
         await asyncio.to_thread(self._writer.join)
         await asyncio.to_thread(self._readers.shutdown)
@@ -100,7 +119,9 @@ class Database:
         while group := self._groups.get():
             try:
                 self._commit(group)
+                self.failure = None
             except Unavailable as error:
+                self.failure = error
                 for write in group:
                     write.error = error
             self._loop.call_soon_threadsafe(self._settle, group)
@@ -121,6 +142,8 @@ class Database:
         connection.execute("SAVEPOINT write")
         try:
             _run(connection, [write])
+        except self.backend.failures:
+            raise
         except Exception as error:
             write.error = error
             connection.execute("ROLLBACK TO write")
@@ -128,12 +151,9 @@ class Database:
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Connection]:
-        thread, start = threading.get_ident(), time.perf_counter()
+        start = time.perf_counter()
         try:
-            if thread not in self._connections:
-                self._connections[thread] = self.backend.connect()
-            connection = self._connections[thread]
-            connection.execute(begin)
+            connection = self._begin(begin)
             try:
                 yield connection
             except self.backend.failures:
@@ -144,10 +164,41 @@ class Database:
             connection.execute("COMMIT")
             self.on_transaction("read" if begin == self.backend.begin_read else "write", time.perf_counter() - start)
         except self.backend.failures as error:
-            # Closing rolls back whatever state the connection was left in.
-            if broken := self._connections.pop(thread, None):
-                broken.close()
-            raise Unavailable(f"The store is not available: {error}.", code="store_unavailable") from error
+            self._disconnect()
+            raise _unavailable(error) from error
+
+    def _begin(self, begin: str) -> Connection:
+        if connection := self._connections.get(threading.get_ident()):
+            # It may have been cut while it was idle, which says nothing of the database now.
+            with suppress(*self.backend.failures):
+                connection.execute(begin)
+                return connection
+            self._disconnect()
+        connection = self._connect()
+        if self._joined and threading.current_thread() is self._writer:
+            connection.execute(begin)
+            processes.rejoin(connection, self.process)
+            connection.execute("COMMIT")
+        connection.execute(begin)
+        return connection
+
+    def _connect(self) -> Connection:
+        start = time.monotonic()
+        try:
+            connection = self._connections[threading.get_ident()] = self.backend.connect()
+        except self.backend.failures as error:
+            self._unreachable = start, str(error)
+            raise
+        return connection
+
+    def _disconnect(self) -> None:
+        """Closing rolls back whatever state the connection was left in."""
+        if broken := self._connections.pop(threading.get_ident(), None):
+            broken.close()
+
+
+def _unavailable(cause: object) -> Unavailable:
+    return Unavailable(f"The store is not available: {cause}.", code="store_unavailable")
 
 
 def _run(connection: Connection, group: list[_Write]) -> None:

@@ -3,6 +3,8 @@
 import time
 from typing import NamedTuple
 
+from sessions.errors import Conflict
+from sessions.store import processes
 from sessions.store.backend import Connection
 
 
@@ -22,7 +24,25 @@ def engines(db: Connection) -> dict[str, str]:
     return dict(db.execute("SELECT id, url FROM engines ORDER BY added_at, id").fetchall())
 
 
-def save_weights(db: Connection, new: StoredWeights) -> None:
+def take_turn(db: Connection, process: int) -> bool:
+    """Become the one process that may change the engines' weights, unless another that is alive is."""
+    (updater,) = db.execute("SELECT updater FROM service").fetchone()
+    if updater not in (None, process) and updater in processes.roll_call(db):
+        return False
+    db.execute("UPDATE service SET updater = ?", (process,))
+    return True
+
+
+def end_turn(db: Connection, process: int) -> None:
+    db.execute("UPDATE service SET updater = NULL WHERE updater = ?", (process,))
+
+
+def save_weights(db: Connection, process: int, new: StoredWeights) -> None:
+    if not db.execute("SELECT 1 FROM service WHERE updater = ?", (process,)).fetchone():
+        raise Conflict(
+            "This process lost the store during the update, and another process has begun one since.",
+            code="update_superseded",
+        )
     db.execute("UPDATE service SET version = ?, model_path = ? WHERE version <= ?", (*new[:2], new.version))
     db.execute("UPDATE service SET paused = ?, held = ?", (new.paused, new.held))
 

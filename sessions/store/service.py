@@ -1,4 +1,4 @@
-"""The one row that describes the service: what the data was made with, its starts, and its clock.
+"""The one row that describes the service: what the data was made with, and its clock.
 
 The clock runs only while a router is up and the engines are not paused. Idleness is measured on it.
 """
@@ -9,6 +9,8 @@ from sessions.errors import Unavailable, Unusable
 from sessions.store.backend import Backend, Connection
 from sessions.store.database import Database
 from sessions.store.schema import migrate
+
+_LONGEST_SKEW = 60
 
 
 async def open_store(backend: Backend, *, tokenizer: str, captures: str) -> Database:
@@ -32,10 +34,7 @@ def _start(db: Connection, tokenizer: str, captures: str) -> None:
             f"its turns were recorded with {stored_captures or 'no capture flag'}, and one batch cannot mix them with "
             f"turns recorded with {captures or 'none'}. Keep the flags, or use a new folder."
         )
-    db.execute(
-        "UPDATE service SET tokenizer = ?, captures = ?, starts = starts + 1, ticked_at = ?",
-        (tokenizer, captures, time.time()),
-    )
+    db.execute("UPDATE service SET tokenizer = ?, captures = ?", (tokenizer, captures))
 
 
 def tick(db: Connection, longest: float) -> None:
@@ -43,4 +42,6 @@ def tick(db: Connection, longest: float) -> None:
     now = time.time()
     ticked_at, paused = db.execute("SELECT ticked_at, paused FROM service").fetchone()
     passed = 0 if paused else min(max(now - ticked_at, 0), longest)
-    db.execute("UPDATE service SET clock = clock + ?, ticked_at = ?", (passed, now))
+    # Of several hosts, the one whose time is ahead keeps the clock. Each would else count their difference again.
+    ticked_at = ticked_at if now < ticked_at < now + _LONGEST_SKEW else now
+    db.execute("UPDATE service SET clock = clock + ?, ticked_at = ?", (passed, ticked_at))

@@ -221,7 +221,7 @@ async def test_an_outage_is_not_idleness(start_router, outage):
 
 
 async def test_a_nearly_full_disk_refuses_only_new_sessions(router, session, monkeypatch):
-    monkeypatch.setattr("sessions.store.sqlite.RESERVE", 2**70)
+    monkeypatch.setattr("sessions.store.backend.RESERVE", 2**70)
     response = await router.http.post("/sessions")
     refused(response, 503, "disk_full")
     assert "retry-after" in response.headers

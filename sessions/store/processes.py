@@ -1,0 +1,44 @@
+"""The processes that use the store, and the interruptions in which one of them may have lost a call without trace.
+
+A process has a row, and its writing connection holds that row's key. So a row whose key nobody holds is that of a
+process that died, hung or lost the store. That is an interruption, and so is a time with no process at all. A process
+that joins others, or that leaves in good order, causes none.
+"""
+
+import time
+
+from sessions.store.backend import Connection, marks
+
+
+def join(db: Connection, key: int) -> None:
+    if not roll_call(db):
+        db.execute("UPDATE service SET interruptions = interruptions + 1, ticked_at = ?", (time.time(),))
+    _enrol(db, key)
+
+
+def rejoin(db: Connection, key: int) -> None:
+    """The process had lost its connection, and with it perhaps the outcome of a commit."""
+    _note_loss(db)
+    _enrol(db, key)
+
+
+def leave(db: Connection, key: int) -> None:
+    db.execute("DELETE FROM processes WHERE key = ?", (key,))
+
+
+def roll_call(db: Connection) -> list[int]:
+    """Strike out the processes that were lost, and give the keys of the rest."""
+    keys = [key for (key,) in db.execute("SELECT key FROM processes").fetchall()]
+    if lost := db.unheld(keys):
+        db.execute(f"DELETE FROM processes WHERE key IN ({marks(lost)})", lost)
+        _note_loss(db)
+    return [key for key in keys if key not in lost]
+
+
+def _enrol(db: Connection, key: int) -> None:
+    db.hold(key)
+    db.execute("INSERT INTO processes (key) VALUES (?) ON CONFLICT DO NOTHING", (key,))
+
+
+def _note_loss(db: Connection) -> None:
+    db.execute("UPDATE service SET interruptions = interruptions + 1, lost_at = ?", (time.time(),))
