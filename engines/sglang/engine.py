@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import secrets
+import random
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -75,7 +75,7 @@ class SGLangEngine:
 
     async def generate(self, request: Request) -> AsyncGenerator[Piece, None]:
         # The server aborts by prefix, and aborts a stream's ID again after its end: so IDs are fresh and equally long.
-        rid = secrets.token_hex(16)
+        rid = random.randbytes(16).hex()
         cumulative = request.stream and not self._incremental
         reader = Reader(self.name, self._model, request, cumulative=cumulative, version=self._version)
         body = wire.encode(request, rid, incremental=self._incremental)

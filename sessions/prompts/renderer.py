@@ -14,12 +14,13 @@ from sessions.errors import Invalid, Unusable
 from sessions.messages import Frame, Message, ToolCall
 from sessions.prompts import marks
 from sessions.prompts.checkpoint import Checkpoint
+from sessions.prompts.encoder import Tokens
 from sessions.prompts.endings import find_endings
 from sessions.prompts.forms import call_id_form
 from sessions.prompts.order import arrange
 from sessions.prompts.probes import CALL_ID, TOOL, WITH_TOOL, attempt, conversation, find_habits, placed_call
 from sessions.prompts.template import Template
-from sessions.prompts.vocabulary import Tokens, Vocabulary
+from sessions.prompts.vocabulary import Vocabulary
 from sessions.prompts.writer import Writer
 
 _REPLY = marks.place(1)

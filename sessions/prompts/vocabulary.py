@@ -7,20 +7,16 @@ which the control tokens are renamed to their marks, so IDs, normalisation and w
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
-import fastokens
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from sessions.errors import Invalid, Unusable
 from sessions.prompts import marks
 from sessions.prompts.checkpoint import Checkpoint
-
-Tokens = NDArray[np.int32]
+from sessions.prompts.encoder import Encoder, Tokens
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -33,8 +29,10 @@ _TRIALS = (
     "def f(x):\r\n\tif x:\n        return {'a': [1, 22]}  \n\n\n  # camelCaseHTTPServer/path\n/ \t \n",
     " leading and trailing  ",
     "cafe\u0301 café ﬁn Å ²½ ١٢٣ ＡＢ１ 你好，世界。こんにちは 안녕 Привет हिन्दी ไทย 👩‍👩‍👧 ▁x",
-    "a\u00a0b\u2003 c\u2028d\u0085e\u180e f\u200b\ufeff\ufffd\x00\x1c\x7f\U0010ffff",
-    "".join(map(chr, range(128))) + " " * 300 + "=" * 300 + "9" * 40 + "\n" * 40,
+    "a\u00a0b\u2003 c\u2028d\u0085e f\u200b\ufeff\ufffd",
+    "x =   1\n\t\t2  ²  a1's 'x1 \n 3 ",
+    "".join(map(chr, range(32))) + "\x7f\U0010ffff",
+    "".join(map(chr, range(32, 127))) + " " * 300 + "=" * 300 + "9" * 40 + "\n" * 40,
 )
 
 
@@ -56,21 +54,22 @@ class Vocabulary:
         self._embedded = checkpoint.vocab_size
         self._overhangs = max(ids.values(), default=0) >= checkpoint.vocab_size
         self._bytes = self._byte_table(ids)
-        self._renamed = _renamed(orjson.loads(self._file.read_bytes()), self._marks)
         # One token for each way of treating the whitespace around it.
         kinds = {(e.special, e.lstrip, e.rstrip, e.single_word, e.normalized): e.content for e in added.values()}
-        self._fast = self._fast_tokenizer(kinds.values())
+        texts = [*_TRIALS, *(f"{text}a{text} b {text}\n\n c\n{text}{text}  " for text in kinds.values())]
+        trials = {self.mark(text): self.tokenizer.encode(text, add_special_tokens=False).ids for text in texts}
+        self._encoder = Encoder(_renamed(orjson.loads(self._file.read_bytes()), self._marks), trials)
 
     @property
     def is_fast(self) -> bool:
-        return self._fast is not None
+        return self._encoder.is_fast
 
     def encode(self, text: str) -> Tokens:
         """Special-token text is encoded as ordinary text, unless `mark` has been over it."""
         if marks.STRAY.search(text):
             raise Invalid("The model's chat template alters its own control tokens, which the router cannot follow.")
         try:
-            tokens = self._encode(text)
+            tokens = self._encoder.encode(text)
         except (UnicodeError, TypeError) as error:
             raise Invalid("The text holds a lone surrogate, which is not valid Unicode.") from error
         if self._overhangs and len(tokens) and tokens.max() >= self._embedded:
@@ -104,29 +103,10 @@ class Vocabulary:
         # Decoders drop the space that leads a text, so the token is read off its second copy.
         return self.decode([token, token]).removeprefix(self.decode([token])).encode()
 
-    def _encode(self, text: str) -> Tokens:
-        if self._fast is None:
-            return np.array(self._slow.encode(text, add_special_tokens=False).ids, np.int32)
-        return np.array(self._fast.encode(text).ids, np.int32)
-
-    @cached_property
-    def _slow(self) -> Tokenizer:
-        return Tokenizer.from_buffer(self._renamed)
-
     def _byte_table(self, ids: dict[str, int]) -> dict[int, bytes] | None:
         if type(self.tokenizer.decoder).__name__ != "ByteLevel":
             return None
         return {token: _unspell(text) for text, token in ids.items()}
-
-    def _fast_tokenizer(self, added: Iterable[str]) -> Any:
-        """fastokens, if it loads this tokenizer and agrees with the reference on every trial."""
-        trials = [*_TRIALS, *(f"{text}a{text} b {text}\n\n c\n{text}{text}  " for text in added)]
-        expected = [self.tokenizer.encode(text, add_special_tokens=False).ids for text in trials]
-        try:
-            fast = fastokens.Tokenizer.from_json_str(self._renamed.decode())
-            return fast if [fast.encode(self.mark(text)).ids for text in trials] == expected else None
-        except ValueError:
-            return None
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -147,7 +127,7 @@ def _unspell(text: str) -> bytes:
         return text.encode()
 
 
-def _renamed(file: Any, names: dict[str, str]) -> bytes:
+def _renamed(file: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     """A tokenizer.json with tokens renamed. They lose their old names in the model too, lest it make them of text."""
     model = file["model"]
     for entry in file["added_tokens"]:
@@ -163,4 +143,4 @@ def _renamed(file: Any, names: dict[str, str]) -> bytes:
         model["vocab"] = [[names.get(text, text), score] for text, score in model["vocab"]]
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]
-    return orjson.dumps(file | {"truncation": None, "padding": None, "post_processor": None})
+    return file | {"truncation": None, "padding": None, "post_processor": None}

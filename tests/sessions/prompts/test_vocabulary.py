@@ -65,6 +65,11 @@ def test_encoding_is_the_references_with_control_tokens_only_where_marked(vocabu
     assert vocabulary.encode(vocabulary.mark(text)).tolist() == vocabulary.tokenizer.encode(text).ids
 
 
+@given(text=st.text(" \n\t\u00a0\u30001²٣a's.\x04\u180e\U00011de0", max_size=12))
+def test_digits_and_the_spaces_before_them_split_as_in_the_reference(vocabulary, literal, text):
+    assert vocabulary.encode(text).tolist() == literal.encode(text).ids
+
+
 @given(ids=st.lists(st.integers(0, 400) | st.integers(0, 50_000)))
 def test_decoding_is_the_references(vocabulary, ids):
     expected = vocabulary.tokenizer.decode(ids, skip_special_tokens=False)
@@ -78,7 +83,7 @@ def test_token_bytes_add_up_to_the_text(vocabulary):
 
 
 def test_a_fast_tokenizer_that_disagrees_is_not_used(folder, monkeypatch):
-    wrong = SimpleNamespace(encode=lambda text: SimpleNamespace(ids=[7]))
+    wrong = SimpleNamespace(encode_batch_flat=lambda texts: (np.int32(7).tobytes(), b""))
     monkeypatch.setattr(fastokens, "Tokenizer", SimpleNamespace(from_json_str=lambda text: wrong))
     vocabulary = load(folder)
     assert not vocabulary.is_fast
