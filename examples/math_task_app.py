@@ -12,6 +12,7 @@ import hmac
 import json
 import logging
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -32,6 +33,7 @@ KEY_VARIABLE = "ROLLOUT_ROUTER_TASK_APP_KEY"
 VALID_CALL, CORRECT_ANSWER = 0.1, 0.9
 PREVIEW_LENGTH = 80
 COMPARE_SECONDS = 2
+NUMBER = re.compile(r"\d[\d.,]*")
 SUBMIT = {
     "name": "math_submit",
     "description": "Submit the final answer.",
@@ -103,6 +105,9 @@ def submitted(calls: list[Call]) -> str:
 
 def is_correct(answer: str, expected: str) -> bool:
     """math-verify limits its time with a signal, so this has to run on the main thread."""
+    # "2 + 3" equals 5, but a policy that is paid for it learns to copy the question.
+    if len(NUMBER.findall(answer)) > len(NUMBER.findall(expected)):
+        return False
     gold, given = (parse(f"${text}$", parsing_timeout=COMPARE_SECONDS) for text in (expected, answer))
     return bool(verify(gold, given, timeout_seconds=COMPARE_SECONDS))
 

@@ -77,6 +77,7 @@ class Reporter:
             f"dropped: {tally(_drops(queue))}",
             f"{progress.rollouts} rollouts ({ended / (now - self._shown_at):.1f}/s)",
             f"reward {rewards / (ended - failed):.3f}" if ended > failed else "",
+            "" if ended or queue.open or not queue.batches + queue.usable else "waiting for the trainer",
             f"{progress.retired} retired" if progress.retired else "",
             f"{failed} failed, the last: {progress.last_failure}" if failed else "",
         ]

@@ -6,6 +6,7 @@ The bodies of its health route and of its refusals can hold part of its key, so 
 import math
 import secrets
 from collections.abc import Mapping
+from numbers import Real
 
 import httpx
 import msgspec
@@ -48,10 +49,10 @@ def environment(prompt: Prompt) -> JsonObject:
     config = dict(prompt) if isinstance(prompt, Mapping) else {"seed": prompt}
     config.pop("id", None)
     seed = config.pop("seed", None)
-    if type(seed) is not int:
+    if not isinstance(seed, Real) or isinstance(seed, bool) or seed % 1:
         # With no seed, an app may give each rollout of a group another task.
         raise Invalid('A task app\'s prompt needs a whole number as its seed, as in {"seed": 7}.', param="seed")
-    return {"seed": seed, "config": config}
+    return {"seed": math.floor(seed), "config": config}
 
 
 class TaskApp:

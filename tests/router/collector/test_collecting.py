@@ -137,7 +137,8 @@ async def returns_nan(session):
     ],
 )
 async def test_an_agents_fault_is_a_failed_rollout(client, router, caplog, fault, cause):
-    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.INFO, "httpx")
+    caplog.set_level(logging.DEBUG, "router.collector")
 
     async def agent(prompt, session):
         await session.chat([user("Hello")])

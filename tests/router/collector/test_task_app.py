@@ -52,7 +52,7 @@ async def app(router):
 
 
 async def test_it_is_told_the_task_and_the_sampling_and_its_score_is_the_reward(client, app):
-    prompts, sampling = [{"id": "a", "seed": 7, "split": "test"}], {"top_p": 0.9, "max_new_tokens": 9}
+    prompts, sampling = [{"id": "a", "seed": 7.0, "split": "test"}], {"top_p": 0.9, "max_new_tokens": 9}
     agent = TaskApp(app.url, key=KEY, policy={"effort": "low"})
     async with AsyncCollector(client, prompts, agent, **ONCE, sampling=sampling, drop_zero_variance=False) as collector:
         batch = await collector.batch("b")
@@ -97,16 +97,17 @@ async def test_a_wrong_key_or_url_is_refused_before_any_work(client, app):
 async def test_the_example_app_scores_logs_and_guards(client, fake, tmp_path):
     command, log = (sys.executable, EXAMPLES / "math_task_app.py"), tmp_path / "log"
     fake.replies += [submit("0.5"), submit("$2/4$"), submit("7" * 500), submit(""), "No call.", Reply(status=400)]
+    fake.replies += [submit("1 - 1/2"), submit("}{"), submit("9^{9^{9^9}}")]
     async with task_app(*command, log=log, env=os.environ | {"ROLLOUT_ROUTER_TASK_APP_KEY": KEY}) as url:
-        plan = ONCE | {"group_size": 6, "sampling": {"max_tokens": 600}}
+        plan = ONCE | {"group_size": 9, "sampling": {"max_tokens": 600}}
         async with AsyncCollector(client, [18], TaskApp(url, key=KEY), **plan) as collector:
             batch = await collector.batch("b")
         async with httpx.AsyncClient(base_url=url, verify=SSL, trust_env=False) as stranger:
             assert (await stranger.post("/rollout", json={})).status_code == 401
             assert (await stranger.get("/health/rollout")).json() == {"status": "healthy", "authorized": False}
-    assert sorted(batch.rewards) == [0, 0, 0.1, 1, 1]
+    assert sorted(batch.rewards) == [0, 0, 0.1, 0.1, 0.1, 0.1, 1, 1]
     keys = "reward/components/events", "reward/components/outcome", "rollouts/failed"
-    assert [batch.metrics[key] for key in keys] == [0.6, 0.4, 1]
+    assert [batch.metrics[key] for key in keys] == [0.75, 0.25, 1]
     assert all("math_submit" in request["sampling_params"]["structural_tag"] for request in fake.requests)
     lines = [line for line in log.read_text().splitlines() if "seed=18" in line]
-    assert (len(lines), max(map(len, lines)) < 160, "math_submit(" in "".join(lines)) == (6, True, True)
+    assert (len(lines), max(map(len, lines)) < 160, "math_submit(" in "".join(lines)) == (9, True, True)
