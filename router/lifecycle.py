@@ -1,17 +1,23 @@
 """Creating and ending sessions: the store first, then this process's cache and calls."""
 
 import logging
+import time
 
+from router import metrics
 from router.attempts import abort_calls
+from router.logs import SHOWN_DIGITS
 from router.problems import problem_of
 from router.service import Service
 from sessions.errors import Refusal, Unavailable
 from sessions.sampling import Asked, Sampling, resolve
-from sessions.session import Outcome, Session, Settings
-from sessions.store import sessions
+from sessions.session import ID_PREFIX, Outcome, Session, Settings
+from sessions.store import groups, sessions
 from sessions.store.backend import Connection
+from sessions.training.orders import GroupOrder
 
 logger = logging.getLogger(__name__)
+
+_GROUP_TEMPERATURE = 1.0
 
 
 def admit(service: Service, settings: Settings, temperature: float | None) -> tuple[Settings, Sampling]:
@@ -34,9 +40,23 @@ async def create(service: Service, settings: Settings, idempotency_key: str | No
     return session, sampling
 
 
+async def create_group(
+    service: Service, order: GroupOrder, idempotency_key: str | None
+) -> tuple[groups.Created, Sampling]:
+    temperature = service.options.temperature
+    settings, sampling = admit(service, order.settings, _GROUP_TEMPERATURE if temperature is None else temperature)
+    group = await service.database.write(groups.create, order, settings, idempotency_key)
+    for session in group.fresh:
+        service.cache.put(session)
+    return group, sampling
+
+
 async def finish(service: Service, id: str, outcome: Outcome) -> Session:
     outage = id in service.unnoted_outages or (id in service.running and service.pool.holding)
+    asked_at = time.time()
     session = await service.database.write(_finish, id, outcome, outage)
+    if (session.finished_at or 0) >= asked_at:
+        note_rollout(session)
     release(service, id, sessions.closed(session.state))
     return session
 
@@ -58,3 +78,20 @@ def release(service: Service, id: str, reason: Refusal) -> None:
     service.cache.drop(id)
     service.unnoted_outages.discard(id)
     service.pool.forget(id)
+    service.bell.ring()
+
+
+def note_rollout(session: Session) -> None:
+    """A harness's own error may quote the model, so only the router's reasons are logged."""
+    metrics.rollouts.labels(session.state).inc()
+    reported = session.outcome is not None and session.outcome.error is not None
+    fields = {
+        "session": session.id[: len(ID_PREFIX) + SHOWN_DIGITS],
+        "state": session.state,
+        "reward": session.reward,
+        "turns": session.turn_count,
+        "seconds": round((session.finished_at or session.created_at) - session.created_at, 1),
+        "group": session.group_id,
+        "cause": "the harness reported an error" if reported else session.failure,
+    }
+    logger.info("rollout", extra={"fields": {name: value for name, value in fields.items() if value is not None}})

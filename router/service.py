@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 from engines.pool import Pool
 from engines.protocol import Limits
+from router.bell import Bell
 from router.cache import SessionCache
 from router.calls import Call
+from router.fleet import Fleet
 from router.model import Model
 from router.options import ServeOptions
 from sessions.store.database import Database
@@ -19,11 +21,14 @@ class Service:
     model: Model
     database: Database
     pool: Pool
+    fleet: Fleet
     cache: SessionCache
     running: dict[str, list[Call]] = field(default_factory=dict)
     """The calls in flight, by session."""
     unnoted_outages: set[str] = field(default_factory=set)
     """The sessions whose last call failed in a way that the store has not been told of yet."""
+    bell: Bell = field(default_factory=Bell)
+    """Rings when a group may have become ready."""
 
     @property
     def limits(self) -> Limits:

@@ -1,4 +1,7 @@
-"""Samples as a stream of JSON or safetensors. Memory is bounded by a part's size, not by the whole."""
+"""Samples as a stream of JSON or safetensors. Memory is bounded by a part's size, not by the whole.
+
+The samples are fixed before the first byte, so a stream is whole or ends in an error.
+"""
 
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -9,15 +12,15 @@ import msgspec
 import numpy as np
 import orjson
 
-from sessions.samples import ARRAYS, CAPTURES, Capture, Sample, build, build_capture, capture_shape
+from sessions.arrays import Array, Counts, Run, arrays_of
+from sessions.samples import Sample
 from sessions.store.backend import Connection
 from sessions.store.database import Database
-from sessions.store.samples import blobs
+from sessions.store.samples import read_array
 
 Format = Literal["safetensors", "json"]
 
-_PART_BYTES = 4 * 2**20
-_PART_TURNS = 2000
+_PART_BYTES = 2 * 2**20
 _SAFETENSORS_TYPES = {"int64": "I64", "int32": "I32", "float32": "F32", "int16": "I16", "uint8": "U8"}
 
 
@@ -25,62 +28,38 @@ _SAFETENSORS_TYPES = {"int64": "I64", "int32": "I32", "float32": "F32", "int16":
 class Export:
     media_type: str
     size: int | None
-    chunks: AsyncIterator[bytes]
-
-
-@dataclass(frozen=True, slots=True)
-class _Array:
-    name: str
-    dtype: str
-    capture: Capture | None = None
-
-    def shape(self, samples: Sequence[Sample]) -> list[int]:
-        if self.name == "mask_ids":
-            return [sum(turn.mask_total for sample in samples for turn in sample.trained)]
-        rows = sum(sample.size for sample in samples)
-        return [rows, self.capture.layers, self.capture.k] if self.capture else [rows]
-
-    def size(self, samples: Sequence[Sample]) -> int:
-        return math.prod(self.shape(samples)) * np.dtype(self.dtype).itemsize
-
-    def read(self, db: Connection, samples: Sequence[Sample]) -> list[np.ndarray]:
-        stored = blobs(db, self.name, samples)
-        if self.capture:
-            return [build_capture(self.name, sample, stored, self.capture) for sample in samples]
-        return [build(self.name, sample, stored) for sample in samples]
+    chunks: AsyncIterator[bytes | memoryview]
 
 
 def export(database: Database, samples: Sequence[Sample], format: Format) -> Export:
-    arrays = [_Array(name, dtype) for name, dtype in ARRAYS.items()]
-    arrays += [_Array(name, shape.dtype, shape) for name in CAPTURES if (shape := capture_shape(name, samples))]
+    arrays, run = arrays_of(samples), Run.of(samples)
     if format == "json":
-        return Export("application/json", None, _json(database, samples, arrays))
-    return _safetensors(database, samples, arrays)
+        sizes = sum(np.diff(array.offsets(run)) * array.row_bytes for array in arrays)
+        return Export("application/json", None, _json(database, samples, arrays, np.asarray(sizes)))
+    return _safetensors(database, samples, arrays, run)
 
 
-def _parts(samples: Sequence[Sample], arrays: Sequence[_Array]) -> Iterator[list[Sample]]:
-    part: list[Sample] = []
-    size = turns = 0
-    for sample in samples:
-        part.append(sample)
-        size += sum(array.size([sample]) for array in arrays)
-        turns += len(sample.turns)
-        if size >= _PART_BYTES or turns >= _PART_TURNS:
-            yield part
-            part, size, turns = [], 0, 0
-    if part:
-        yield part
+def _parts(sizes: Counts) -> Iterator[slice]:
+    """Stretches of about a part's size, of things of these sizes."""
+    ends, start = sizes.cumsum(), 0
+    while start < len(ends):
+        stop = int(ends.searchsorted(ends[start] - sizes[start] + _PART_BYTES)) + 1
+        yield slice(start, stop)
+        start = stop
 
 
-async def _json(database: Database, samples: Sequence[Sample], arrays: Sequence[_Array]) -> AsyncIterator[bytes]:
+async def _json(
+    database: Database, samples: Sequence[Sample], arrays: Sequence[Array], sizes: Counts
+) -> AsyncIterator[bytes]:
     yield b'{"samples":['
-    for index, part in enumerate(_parts(samples, arrays)):
-        yield (b"," if index else b"") + await database.read(_json_part, part, arrays)
+    for part in _parts(sizes):
+        yield (b"," if part.start else b"") + await database.read(_json_part, samples[part], arrays)
     yield b"]}"
 
 
-def _json_part(db: Connection, samples: Sequence[Sample], arrays: Sequence[_Array]) -> bytes:
-    columns = {array.name: array.read(db, samples) for array in arrays}
+def _json_part(db: Connection, samples: Sequence[Sample], arrays: Sequence[Array]) -> bytes:
+    run = Run.of(samples)
+    columns = {array.name: np.split(read_array(db, array, run), array.offsets(run)[1:-1]) for array in arrays}
     objects = []
     for index, sample in enumerate(samples):
         numbers = {
@@ -91,20 +70,23 @@ def _json_part(db: Connection, samples: Sequence[Sample], arrays: Sequence[_Arra
     return b",".join(objects)
 
 
-def _safetensors(database: Database, samples: Sequence[Sample], arrays: Sequence[_Array]) -> Export:
+def _safetensors(database: Database, samples: Sequence[Sample], arrays: Sequence[Array], run: Run) -> Export:
     """The library writes only tensors that are whole in memory, so the header is made here."""
+    offsets = arrays[0].offsets(run)
     # Widest first, so that every array starts at a multiple of its item size.
     arrays = sorted(arrays, key=lambda array: -np.dtype(array.dtype).itemsize)
-    offsets = np.cumsum([0, *(sample.size for sample in samples)], dtype=np.int64)
     info = msgspec.json.encode([sample.info for sample in samples])
-    entries = [(array.name, array.dtype, array.shape(samples)) for array in arrays]
+    entries = [(array.name, array.dtype, [int(array.rows(run).sum()), *array.row]) for array in arrays]
     header, size = _header([("offsets", "int64", [len(offsets)]), *entries, ("info", "uint8", [len(info)])])
 
-    async def chunks() -> AsyncIterator[bytes]:
+    async def chunks() -> AsyncIterator[bytes | memoryview]:
         yield header + offsets.tobytes()
-        for together in [arrays] if size <= _PART_BYTES else [[array] for array in arrays]:
-            for part in [samples] if size <= _PART_BYTES else _parts(samples, together):
-                yield await database.read(_raw_part, part, together)
+        if size <= _PART_BYTES:
+            yield await database.read(lambda db: b"".join([_raw_part(db, array, run) for array in arrays]))
+        else:
+            for array in arrays:
+                for part in _parts(array.rows(run) * array.row_bytes):
+                    yield await database.read(_raw_part, array, run[part])
         yield info
 
     return Export("application/octet-stream", len(header) + size, chunks())
@@ -120,5 +102,5 @@ def _header(entries: Sequence[tuple[str, str, list[int]]]) -> tuple[bytes, int]:
     return len(text).to_bytes(8, "little") + text, end
 
 
-def _raw_part(db: Connection, samples: Sequence[Sample], arrays: Sequence[_Array]) -> bytes:
-    return b"".join([values.data for array in arrays for values in array.read(db, samples)])
+def _raw_part(db: Connection, array: Array, run: Run) -> memoryview:
+    return read_array(db, array, run).reshape(-1).view(np.uint8).data

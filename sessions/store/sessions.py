@@ -6,11 +6,14 @@ from typing import Any
 
 from sessions.errors import Conflict, Forbidden, NotFound
 from sessions.session import LastCall, Outcome, Session, Settings, State, failure_of, new_session_id
+from sessions.store import doubts, processes, receipts, rollouts
 from sessions.store.backend import Connection, marks
 
-_SELECT = """SELECT key, id, settings, created_at, state, turn_count, last_call, outcome, failure, finished_at
-             FROM sessions"""
-NOTE_CALL = "last_call = ?, last_start = (SELECT starts FROM service), active_at = (SELECT clock FROM service)"
+_SELECT = """SELECT s.key, s.id, COALESCE(s.settings, r.settings), s.created_at, state, turn_count, last_call, outcome,
+                    failure, finished_at, g.id, prompt_id
+             FROM sessions s LEFT JOIN groups g ON g.key = s.group_key
+             LEFT JOIN rosters r ON r.group_key = s.group_key"""
+NOTE_CALL = "last_call = ?, (last_interruption, active_at) = (SELECT interruptions, clock FROM service)"
 
 
 def unknown() -> NotFound:
@@ -22,7 +25,7 @@ def closed(state: State) -> Forbidden:
 
 
 def _session(row: Sequence[Any]) -> Session:
-    key, id, settings, created_at, state, turn_count, last_call, outcome, failure, finished_at = row
+    key, id, settings, created_at, state, turn_count, last_call, outcome, failure, finished_at, group, prompt = row
     return Session(
         key=key,
         id=id,
@@ -34,12 +37,18 @@ def _session(row: Sequence[Any]) -> Session:
         outcome=Outcome.model_validate_json(outcome) if outcome else None,
         failure=failure,
         finished_at=finished_at,
+        group_id=group,
+        prompt_id=prompt,
     )
 
 
+def _where(db: Connection, condition: str, *parameters: object) -> list[Session]:
+    return [_session(row) for row in db.execute(f"{_SELECT} WHERE {condition}", parameters).fetchall()]
+
+
 def create(db: Connection, settings: Settings, idempotency_key: str | None) -> Session:
-    if idempotency_key and (row := db.execute(f"{_SELECT} WHERE idempotency_key = ?", (idempotency_key,)).fetchone()):
-        earlier = _session(row)
+    if idempotency_key and (found := _where(db, "s.idempotency_key = ?", idempotency_key)):
+        [earlier] = found
         if earlier.settings.model_dump() != settings.model_dump():
             raise Conflict("This Idempotency-Key was used with other settings.", code="idempotency_key_reused")
         return earlier
@@ -53,16 +62,26 @@ def create(db: Connection, settings: Settings, idempotency_key: str | None) -> S
 
 
 def get(db: Connection, id: str) -> Session:
-    row = db.execute(f"{_SELECT} WHERE id = ?", (id,)).fetchone()
-    if row is None:
-        raise unknown()
-    return _session(row)
+    if found := _where(db, "s.id = ?", id):
+        return found[0]
+    raise unknown()
 
 
-def page(db: Connection, state: State | None, after: int, limit: int) -> list[Session]:
-    condition, values = ("state = ? AND", [state]) if state else ("", [])
-    rows = db.execute(f"{_SELECT} WHERE {condition} key > ? ORDER BY key LIMIT ?", (*values, after, limit))
-    return [_session(row) for row in rows.fetchall()]
+def with_keys(db: Connection, keys: Sequence[int]) -> list[Session]:
+    return _where(db, f"s.key IN ({marks(keys)})", *keys)
+
+
+def in_groups(db: Connection, groups: Sequence[int], limit: int) -> list[Session]:
+    return _where(db, f"s.group_key IN ({marks(groups)}) LIMIT ?", *groups, limit)
+
+
+def page(db: Connection, state: State | None, after: int, limit: int, id_prefix: str = "") -> list[Session]:
+    condition, values = ("state = ? AND", [str(state)]) if state else ("", [])
+    if id_prefix:
+        # Without the subquery, the order by key could be taken for the better index.
+        condition += " s.key IN (SELECT key FROM sessions WHERE id >= ? AND id < ?) AND"
+        values += [id_prefix, f"{id_prefix}z"]
+    return _where(db, f"{condition} s.key > ? ORDER BY s.key LIMIT ?", *values, after, limit)
 
 
 def note_call(db: Connection, id: str, ending: LastCall) -> None:
@@ -71,13 +90,15 @@ def note_call(db: Connection, id: str, ending: LastCall) -> None:
 
 
 def finish(db: Connection, id: str, outcome: Outcome) -> Session:
-    session = get(db, id)
+    session = next(iter(_where(db, "s.id = ?", id)), None) or receipts.find(db, id, outcome)
+    if session is None:
+        raise unknown()
     if session.outcome is None:
-        (restarted,) = db.execute(
-            "SELECT last_start < starts FROM sessions, service WHERE key = ?", (session.key,)
-        ).fetchone()
         # An expired session stays failed, and takes its first outcome so that a late harness is not refused.
-        failure = session.failure or failure_of(session, outcome, restarted=bool(restarted))
+        failure = session.failure or failure_of(session, outcome)
+        if failure is None and not outcome.all_calls_answered:
+            processes.roll_call(db)
+            failure = doubts.about(db, session)
         _end(db, session, outcome, failure)
     elif session.outcome.model_dump() != outcome.model_dump():
         raise Conflict("This session was already finished with another outcome.", code="already_finished")
@@ -85,6 +106,7 @@ def finish(db: Connection, id: str, outcome: Outcome) -> Session:
 
 
 def _end(db: Connection, session: Session, outcome: Outcome | None, failure: str | None) -> None:
+    was_open = session.state == "open"
     session.state = "finished" if failure is None else "failed"
     session.outcome, session.failure, session.finished_at = outcome, failure, session.finished_at or time.time()
     db.execute(
@@ -97,16 +119,36 @@ def _end(db: Connection, session: Session, outcome: Outcome | None, failure: str
             session.key,
         ),
     )
+    if was_open and session.group_id:
+        rollouts.note_end(db, session)
 
 
 def delete(db: Connection, id: str) -> None:
     session = get(db, id)
-    db.execute("DELETE FROM turns WHERE session = ?", (session.key,))
-    db.execute("DELETE FROM sessions WHERE key = ?", (session.key,))
+    if session.group_id and session.state == "finished":
+        raise Conflict(
+            "This session has finished in a group. Acknowledging its batch, or deleting its queue or eval, frees it.",
+            code="session_in_group",
+        )
+    if session.group_id and session.state == "open":
+        rollouts.note_end(db, session)
+    remove(db, [session.key])
+
+
+def remove(db: Connection, keys: Sequence[int]) -> None:
+    """Their turns may be gigabytes, and are left for `freeing`."""
+    db.execute(f"INSERT INTO orphans SELECT key FROM sessions WHERE key IN ({marks(keys)}) AND turn_count > 0", keys)
+    db.execute(f"DELETE FROM sessions WHERE key IN ({marks(keys)})", keys)
 
 
 def keep_active(db: Connection, ids: Sequence[str]) -> None:
     db.execute(f"UPDATE sessions SET active_at = (SELECT clock FROM service) WHERE id IN ({marks(ids)})", ids)
+
+
+def ended(db: Connection, ids: Sequence[str]) -> dict[str, State | None]:
+    """The state of each of these sessions that is not open, or None for one that is gone."""
+    states = dict(db.execute(f"SELECT id, state FROM sessions WHERE id IN ({marks(ids)})", ids).fetchall())
+    return {id: states.get(id) for id in ids if states.get(id) != "open"}
 
 
 _IDLE = "state = 'open' AND active_at < (SELECT clock FROM service) - ?"
@@ -118,8 +160,7 @@ def idle(db: Connection, seconds: float) -> list[str]:
 
 def expire(db: Connection, ids: Sequence[str], seconds: float) -> list[Session]:
     """Fail those of the sessions that are still idle."""
-    rows = db.execute(f"{_SELECT} WHERE id IN ({marks(ids)}) AND {_IDLE}", (*ids, seconds)).fetchall()
-    expired = [_session(row) for row in rows]
+    expired = _where(db, f"s.id IN ({marks(ids)}) AND {_IDLE}", *ids, seconds)
     for session in expired:
         _end(db, session, None, "it was left idle for longer than the idle timeout")
     return expired

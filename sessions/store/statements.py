@@ -1,0 +1,17 @@
+"""Statements about many rows. Each stays within the number of parameters that a database takes."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from sessions.store.backend import marks
+
+Item = TypeVar("Item")
+
+
+def slices(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def values(rows: Sequence[Sequence[object]]) -> tuple[str, list[object]]:
+    """A VALUES clause of at least one row, and its parameters."""
+    return "VALUES " + ", ".join([f"({marks(rows[0])})"] * len(rows)), [value for row in rows for value in row]

@@ -1,0 +1,1 @@
+"""The rules of training batches and evals, as pure functions of plain data."""
