@@ -16,7 +16,8 @@ from router.dashboard.findings import findings
 from router.dashboard.overview import Stored
 from router.http.bodies import service_of
 from router.http.views import SessionView
-from sessions.session import Name, Session, State
+from router.logs import SHOWN_DIGITS
+from sessions.session import ID_PREFIX, Name, Session, State
 from sessions.store import browsing, groups
 from sessions.store.backend import Connection
 
@@ -28,7 +29,7 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 _SESSIONS_PER_PAGE = 50
 _BATCHES_PER_PAGE = 500
 _MASK_IDS = 64
-_SHOWN_OF_ID = 12
+_SHOWN_OF_ID = len(ID_PREFIX) + SHOWN_DIGITS
 
 _encode = msgspec.json.Encoder(enc_hook=lambda view: msgspec.Raw(view.model_dump_json())).encode
 

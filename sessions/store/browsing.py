@@ -124,5 +124,6 @@ def mask(db: Connection, session: int, turn: int, place: int, limit: int) -> Int
     if place >= len(sizes):
         raise NotFound("No mask is stored for this token. Its session may have been freed.", code="mask_not_found")
     start, length = int(sizes[:place].sum()) * _ID_BYTES + 1, min(int(sizes[place]), limit) * _ID_BYTES
-    (ids,) = db.execute(f"SELECT SUBSTR(mask_ids, ?, ?) {where}", (start, length, session, turn)).fetchone()
+    query = f"SELECT SUBSTR(mask_ids, CAST(? AS INTEGER), CAST(? AS INTEGER)) {where}"
+    (ids,) = db.execute(query, (start, length, session, turn)).fetchone()
     return np.frombuffer(ids, np.int32)

@@ -243,7 +243,7 @@ async def test_hostile_text_stays_text_everywhere(page, router, fake):
 
     await page.set_viewport_size({"width": 400, "height": 800})
     await visit(page, router)
-    await card(page, "Reward components").locator(".plot").press("End")
+    await card(page, "Any metric").locator(".plot").press("End")
     await shows(".queue", ".failures", ".evals table", ".evals .legend", "#tooltip")
     await page.evaluate("hash => location.hash = hash", f"#/sessions?queue={quote(name, safe='')}")
     await shows(".filters", "tbody .error", "tbody .narrow")

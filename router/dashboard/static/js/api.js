@@ -45,6 +45,7 @@ export async function poll(step, everyMs, signal, onError) {
       if (signal.aborted || onError(error) === false) return;
     }
     await new Promise((wake) => setTimeout(wake, rest));
-    if (document.hidden) await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
+    if (document.hidden)
+      await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
   }
 }

@@ -11,7 +11,11 @@ import { sessions } from "./sessions.js";
 import { hideTooltip } from "./tooltip.js";
 import "./theme.js";
 
-const VIEWS = [[/^$/, "Overview", overview], [/^sessions$/, "Sessions", sessions], [/^sessions\/(\d+)$/, "Session", session]];
+const VIEWS = [
+  [/^$/, "Overview", overview],
+  [/^sessions$/, "Sessions", sessions],
+  [/^sessions\/(\d+)$/, "Session", session],
+];
 const main = document.querySelector("main");
 const lock = document.getElementById("lock");
 let current = null;

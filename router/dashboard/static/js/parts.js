@@ -8,14 +8,29 @@ export const state = (name) => h(`span.state.${TONES[name] ?? "warn"}`, name);
 export const card = (title, aside, ...body) => h("section.card", h("header", h("h2", title), aside), body);
 export const empty = (title, ...advice) => h("div.empty", h("strong", title), h("p", advice));
 export const swatch = (colour) => h("i.swatch", { style: { background: colour } });
-export const legend = (entries) => h("ul.legend", entries.map(([colour, ...label]) => h("li", swatch(colour), label)));
-export const facts = (pairs) => h("dl.facts", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+export const legend = (entries) =>
+  h(
+    "ul.legend",
+    entries.map(([colour, ...label]) => h("li", swatch(colour), label)),
+  );
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 
 /** `columns` maps each heading to the cell's selector and to what it shows of a row. */
 export function table(columns, rows) {
   const cells = Object.values(columns);
-  const head = Object.entries(columns).map(([name, [selector]]) => h(selector.replace("td", "th"), { scope: "col" }, name));
-  const body = rows.map((row) => h("tr", cells.map(([selector, show]) => h(selector, show(row)))));
+  const head = Object.entries(columns).map(([name, [selector]]) =>
+    h(selector.replace("td", "th"), { scope: "col" }, name),
+  );
+  const body = rows.map((row) =>
+    h(
+      "tr",
+      cells.map(([selector, show]) => h(selector, show(row))),
+    ),
+  );
   return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
 

@@ -7,15 +7,28 @@ import { duration, number, time } from "./format.js";
 import { choices, empty, select, state, table } from "./parts.js";
 
 const FIRST_PAGE = { offset: null, up_to: null };
-const ORDERS = [["", "Newest first"], ["highest", "Highest reward"], ["lowest", "Lowest reward"]];
+const ORDERS = [
+  ["", "Newest first"],
+  ["highest", "Highest reward"],
+  ["lowest", "Lowest reward"],
+];
 const FREED = "A group's sessions are freed when its batch is acknowledged.";
 
 const COLUMNS = {
-  Session: ["td.fit", (row) => [h("a.mono", { href: link(`sessions/${row.key}`) }, row.short_id), row.evaluation && h("span.tag", "eval")]],
+  Session: [
+    "td.fit",
+    (row) => [
+      h("a.mono", { href: link(`sessions/${row.key}`) }, row.short_id),
+      row.evaluation && h("span.tag", "eval"),
+    ],
+  ],
   State: ["td.fit", (row) => state(row.state)],
   Reward: ["td.number", (row) => h("b", number(row.reward))],
   Turns: ["td.number", (row) => number(row.turn_count)],
-  "Last reply, or why it failed": ["td.text", (row) => h("span", { class: row.error && "error" }, row.error ?? row.last_reply)],
+  "Last reply, or why it failed": [
+    "td.text",
+    (row) => h("span", { class: row.error && "error" }, row.error ?? row.last_reply),
+  ],
   Prompt: ["td.text.narrow", (row) => row.prompt_id],
   Took: ["td.number", (row) => row.finished_at && duration(row.finished_at - row.created_at)],
   Created: ["td.number", (row) => h("span.muted", time(row.created_at))],
@@ -36,25 +49,48 @@ function states(counts, chosen) {
 }
 
 function scopes(params) {
-  const remover = (name) => h("a.button", { href: changed({ [name]: null, ...FIRST_PAGE }), title: "Remove this filter" }, `× ${name} ${params[name]}`);
+  const remover = (name) =>
+    h(
+      "a.button",
+      { href: changed({ [name]: null, ...FIRST_PAGE }), title: "Remove this filter" },
+      `× ${name} ${params[name]}`,
+    );
   return ["queue", "group"].filter((name) => params[name]).map(remover);
 }
 
 function bound(name, label) {
   const onchange = (event) => narrow({ [name]: event.target.value });
-  return h("input", { name, type: "number", step: "any", placeholder: label, "aria-label": `${label} reward`, onchange });
+  return h("input", {
+    name,
+    type: "number",
+    step: "any",
+    placeholder: label,
+    "aria-label": `${label} reward`,
+    onchange,
+  });
 }
 
 function results(page, params, filtered) {
   if (!page.sessions.length) {
     return filtered
       ? empty("No stored session matches", `${FREED} `, h("a", { href: link("sessions") }, "Clear the filters"))
-      : empty("No sessions are stored", "Create one with ", h("code", "POST /sessions"), " or ", h("code", "POST /groups"), `. ${FREED}`);
+      : empty(
+          "No sessions are stored",
+          "Create one with ",
+          h("code", "POST /sessions"),
+          " or ",
+          h("code", "POST /groups"),
+          `. ${FREED}`,
+        );
   }
   const first = Number(params.offset ?? 0) + 1;
-  const turn = (label, offset) => offset !== null && h("a.button", { href: changed({ offset, up_to: page.up_to }) }, label);
+  const turn = (label, offset) =>
+    offset !== null && h("a.button", { href: changed({ offset, up_to: page.up_to }) }, label);
   const place = h("span.muted", `${number(first)} to ${number(first + page.sessions.length - 1)}`);
-  return [table(COLUMNS, page.sessions), h("footer.row", place, turn("Previous", page.previous), turn("Next", page.next))];
+  return [
+    table(COLUMNS, page.sessions),
+    h("footer.row", place, turn("Previous", page.previous), turn("Next", page.next)),
+  ];
 }
 
 export function sessions(root, signal) {
@@ -64,7 +100,12 @@ export function sessions(root, signal) {
   const order = select("Order", ORDERS, "", (order) => narrow({ order }));
   const reload = () => (location.hash === changed(FIRST_PAGE) ? update(here().params) : narrow({}));
   // An ID is a secret, so it stays out of the view's address.
-  const id = h("input.id", { type: "search", placeholder: "Start of an ID", "aria-label": "Start of a session's ID", oninput: reload });
+  const id = h("input.id", {
+    type: "search",
+    placeholder: "Start of an ID",
+    "aria-label": "Start of a session's ID",
+    oninput: reload,
+  });
   const list = h("section.card.flush", empty("Loading…"));
   let request;
 
@@ -87,7 +128,14 @@ export function sessions(root, signal) {
   }
 
   const refresh = h("button", { type: "button", onclick: reload }, "Refresh");
-  const filters = h("div.row.filters", stateChoices, h("span.row", h("span.muted", "Reward"), bounds), order, id, scope);
+  const filters = h(
+    "div.row.filters",
+    stateChoices,
+    h("span.row", h("span.muted", "Reward"), bounds),
+    order,
+    id,
+    scope,
+  );
   fill(root, h("div.row.title", h("h1", "Sessions"), refresh), filters, list);
   return update;
 }

@@ -20,7 +20,8 @@ export function hideTooltip() {
   element.hidden = true;
 }
 
-export const reading = (name, value, colour) => h("div.reading", h("span", colour && swatch(colour), name), h("b", value));
+export const reading = (name, value, colour) =>
+  h("div.reading", h("span", colour && swatch(colour), name), h("b", value));
 
 addEventListener("keydown", (event) => event.key === "Escape" && hideTooltip());
 addEventListener("wheel", hideTooltip, { passive: true });

@@ -31,7 +31,9 @@ function axes({ xs, format }, { levels, left, right, x, y }) {
       svg("line.grid", { x1: left, x2: right, y1: y(level), y2: y(level) }),
       svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, format(level)),
     ]),
-    (marks.length ? marks : [xs[0]]).map((mark) => svg("text", { x: x(mark), y: HEIGHT - 4, "text-anchor": "middle" }, number(mark))),
+    (marks.length ? marks : [xs[0]]).map((mark) =>
+      svg("text", { x: x(mark), y: HEIGHT - 4, "text-anchor": "middle" }, number(mark)),
+    ),
   ];
 }
 

@@ -8,7 +8,9 @@ const path = (points) => `M${points.map(([x, y]) => `${x.toFixed(1)},${y.toFixed
 export function lines(points, series, x, y) {
   const spread = points.filter((point) => point.spread && point.last > point.first);
   const edge = (side) => spread.map((point) => [x(point.x), y(point.spread[side])]);
-  const band = spread.length > 0 && svg("path.band", { d: path([...edge(0), ...edge(1).reverse()]), style: { fill: series[0].colour } });
+  const band =
+    spread.length > 0 &&
+    svg("path.band", { d: path([...edge(0), ...edge(1).reverse()]), style: { fill: series[0].colour } });
   const drawn = series.map(({ colour, partial }, index) => {
     const known = points.filter((point) => point.means[index] !== null);
     const places = known.map((point) => [x(point.x), y(point.means[index])]);

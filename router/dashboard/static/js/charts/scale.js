@@ -25,7 +25,9 @@ export function buckets(xs, series, most) {
   return Array.from({ length: Math.ceil(xs.length / size) }, (_, index) => {
     const [first, last] = [index * size, Math.min((index + 1) * size, xs.length) - 1];
     const known = series.map(({ values }) => values.slice(first, last + 1).filter((value) => value !== null));
-    const means = known.map((values) => (values.length ? values.reduce((sum, value) => sum + value) / values.length : null));
+    const means = known.map((values) =>
+      values.length ? values.reduce((sum, value) => sum + value) / values.length : null,
+    );
     return { first, last, x: (xs[first] + xs[last]) / 2, means, spread: known[0].length ? extent(known[0]) : null };
   });
 }

@@ -15,7 +15,10 @@ const METRIC = /^(reward\/mean|pass@\d+|stop_rate|length\/mean)$/;
 const COLUMNS = {
   Eval: ["td.text", (each) => each.name],
   Step: ["td.number", (each) => number(each.step)],
-  Groups: ["td.number", (each) => [!each.complete && h("span.tag", "running"), ` ${number(each.finished)} of ${number(each.expected)}`]],
+  Groups: [
+    "td.number",
+    (each) => [!each.complete && h("span.tag", "running"), ` ${number(each.finished)} of ${number(each.expected)}`],
+  ],
   Reward: ["td.number", (each) => number(each.metrics["reward/mean"])],
   "pass@1": ["td.number", (each) => percent(each.metrics["pass@1"])],
 };
@@ -41,7 +44,14 @@ function plotted(all, metric) {
 
 export function evals(signal) {
   const [plot, frame, body] = [chart("Evals by step"), h("div"), h("div")];
-  const picker = live("span", (keys, chosen) => select("Eval metric", keys.map((key) => [key, key]), chosen, (key) => change({ eval: key })));
+  const picker = live("span", (keys, chosen) =>
+    select(
+      "Eval metric",
+      keys.map((key) => [key, key]),
+      chosen,
+      (key) => change({ eval: key }),
+    ),
+  );
   const rows = live("div", (latest) => card("Latest", null, table(COLUMNS, latest)));
   const grid = h("div.evals", card("By step", picker, frame), rows);
   let metric, all;
@@ -54,9 +64,13 @@ export function evals(signal) {
 
   function draw() {
     if (!all || !metric) return;
-    if (!all.length) return fill(body, h("div.card", empty("No evals", "Open one with ", h("code", "PUT /evals/{name}"), ".")));
+    if (!all.length)
+      return fill(body, h("div.card", empty("No evals", "Open one with ", h("code", "PUT /evals/{name}"), ".")));
     if (!grid.isConnected) fill(body, grid);
-    picker.show([...new Set(all.flatMap((each) => Object.keys(each.metrics)))].filter((key) => METRIC.test(key)), metric);
+    picker.show(
+      [...new Set(all.flatMap((each) => Object.keys(each.metrics)))].filter((key) => METRIC.test(key)),
+      metric,
+    );
     rows.show(all.slice(-MOST_ROWS).reverse());
     const spec = plotted(all, metric);
     if (spec.series.every(({ values }) => values.every((value) => value === null))) {
@@ -68,7 +82,7 @@ export function evals(signal) {
 
   async function step() {
     const found = [];
-    for (let cursor = ""; cursor !== null; ) {
+    for (let cursor = ""; cursor !== null;) {
       const page = await get(`../evals?cursor=${cursor}`, signal);
       found.push(...page.evals);
       cursor = page.next_cursor;
@@ -77,6 +91,8 @@ export function evals(signal) {
     draw();
   }
 
-  poll(step, EVERY_MS, signal, (error) => fill(body, h("div.card", empty("The evals could not be read", error.message))));
+  poll(step, EVERY_MS, signal, (error) =>
+    fill(body, h("div.card", empty("The evals could not be read", error.message))),
+  );
   return Object.assign(h("section", h("div.row.title", h("h2", "Evals")), body), { show });
 }

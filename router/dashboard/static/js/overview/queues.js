@@ -9,7 +9,8 @@ import { CAUSES } from "./causes.js";
 const KEPT = "var(--series-0)";
 
 function bar(shares, whole) {
-  const part = ([colour, count]) => h("i", { style: { background: colour, width: `${Math.min(count / whole, 1) * 100}%` } });
+  const part = ([colour, count]) =>
+    h("i", { style: { background: colour, width: `${Math.min(count / whole, 1) * 100}%` } });
   return h("div.meter", shares.filter(([, count]) => count).map(part));
 }
 
@@ -30,7 +31,11 @@ function fates({ recent }) {
   const dropped = drops.reduce((sum, [cause]) => sum + recent.dropped[cause], 0);
   const shares = [
     [KEPT, recent.groups - dropped, " usable"],
-    ...drops.map(([cause, { colour, meaning }]) => [colour, recent.dropped[cause], h("span", { title: meaning }, ` ${words(cause)}`)]),
+    ...drops.map(([cause, { colour, meaning }]) => [
+      colour,
+      recent.dropped[cause],
+      h("span", { title: meaning }, ` ${words(cause)}`),
+    ]),
   ];
   return h(
     "div",
@@ -49,12 +54,28 @@ function age(since) {
 
 export function queues(all, chosen, more) {
   if (!all.length) {
-    return card("Queues", null, empty("No queue yet", "Groups made with ", h("code", "POST /groups"), " wait in a queue until a batch takes them."));
+    return card(
+      "Queues",
+      null,
+      empty(
+        "No queue yet",
+        "Groups made with ",
+        h("code", "POST /groups"),
+        " wait in a queue until a batch takes them.",
+      ),
+    );
   }
   const rows = all.map((queue) => {
     const { name, batches, episodes } = queue.counts;
-    const title = all.length > 1 ? h("a", { href: changed({ queue: name }), "aria-current": queue.key === chosen && "true" }, name) : name;
-    const history = h("span.muted", `${counted(episodes, "rollout")} trained in ${counted(batches, "batch", "batches")}`, queue.last_cut_at && age(queue.last_cut_at));
+    const title =
+      all.length > 1
+        ? h("a", { href: changed({ queue: name }), "aria-current": queue.key === chosen && "true" }, name)
+        : name;
+    const history = h(
+      "span.muted",
+      `${counted(episodes, "rollout")} trained in ${counted(batches, "batch", "batches")}`,
+      queue.last_cut_at && age(queue.last_cut_at),
+    );
     return h("article.queue", h("header.row", h("strong", title), history), progress(queue), fates(queue));
   });
   return card("Queues", more && h("span.muted", `The newest ${all.length}`), h("div.queue-list", rows));

@@ -6,7 +6,8 @@ import { number } from "../format.js";
 import { card, state } from "../parts.js";
 
 export function sessionCounts(counts, { ended, failed, failures }) {
-  const tile = ([name, count]) => h("a.tile", { href: link("sessions", { state: name }) }, h("b", number(count)), state(name));
+  const tile = ([name, count]) =>
+    h("a.tile", { href: link("sessions", { state: name }) }, h("b", number(count)), state(name));
   const cause = ([failure, count]) => h("li", h("b", number(count)), h("span", { title: failure }, failure));
   return card(
     "Sessions",

@@ -14,12 +14,20 @@ import { sessionCounts } from "./session-counts.js";
 const EVERY_MS = 2000;
 
 function heading(model, version, paused) {
-  return [h("h1.model", { title: model }, model), h("span.tag", `weights version ${number(version)}`), paused && h("span.tag.warn", "paused")];
+  return [
+    h("h1.model", { title: model }, model),
+    h("span.tag", `weights version ${number(version)}`),
+    paused && h("span.tag.warn", "paused"),
+  ];
 }
 
 function finding({ level, title, advice, queue, sessions }) {
   const text = h("div", h("strong", title), queue && h("span.tag", `queue ${queue}`), h("p", advice));
-  return h(`div.finding.${level}`, text, sessions && h("a.button", { href: link("sessions", { ...sessions, queue }) }, "Read sessions"));
+  return h(
+    `div.finding.${level}`,
+    text,
+    sessions && h("a.button", { href: link("sessions", { ...sessions, queue }) }, "Read sessions"),
+  );
 }
 
 function findings(found, started) {
@@ -60,7 +68,15 @@ export function overview(root, signal) {
     run = await get("api/overview", signal);
     readAt = Date.now() / 1000;
     outage();
-    if (first) fill(root, parts.heading, parts.findings, h("div.state-of-run", parts.queues, parts.sessions, parts.engines), batchCurves, evalCurves);
+    if (first)
+      fill(
+        root,
+        parts.heading,
+        parts.findings,
+        h("div.state-of-run", parts.queues, parts.sessions, parts.engines),
+        batchCurves,
+        evalCurves,
+      );
     draw();
   }
 

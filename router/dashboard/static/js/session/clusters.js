@@ -19,7 +19,8 @@ export function clusters(pieceAt, start, end) {
   const found = [];
   for (let first = start, next; first < end; first = next) {
     let bytes = pieceAt(first);
-    for (next = first + 1; next < end && next - first < LONGEST_CLUSTER && continues(pieceAt(next)); next++) bytes += pieceAt(next);
+    for (next = first + 1; next < end && next - first < LONGEST_CLUSTER && continues(pieceAt(next)); next++)
+      bytes += pieceAt(next);
     found.push({ first, count: next - first, text: /[\x80-\xff]/.test(bytes) ? decode(bytes) : bytes });
   }
   return found;
@@ -33,7 +34,8 @@ export function blocks(pieceAt, start, end) {
     const [piece, size] = [pieceAt(index), index + 1 - block.start];
     block.characters += piece.length;
     block.lines += piece.includes("\n");
-    const ends = () => (size >= BLOCK.least && piece.endsWith("\n")) || (size >= BLOCK.most && !continues(pieceAt(index + 1)));
+    const ends = () =>
+      (size >= BLOCK.least && piece.endsWith("\n")) || (size >= BLOCK.most && !continues(pieceAt(index + 1)));
     if (index + 1 === end || size >= 2 * BLOCK.most || ends()) {
       found.push({ ...block, end: index + 1 });
       block = { start: index + 1, characters: 0, lines: 0 };

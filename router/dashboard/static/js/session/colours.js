@@ -16,9 +16,16 @@ export function colours({ versions, logprobs }) {
   const levels = [`above ${LOGPROB_BOUNDS[0]}`, ...LOGPROB_BOUNDS.map((bound) => `≤ ${bound}`)];
   return {
     legends: {
-      loss: [[LOSS.trained, "loss 1"], [LOSS.shared, "loss 0: trained in an earlier sample"], ["transparent", "loss 0: context"]],
+      loss: [
+        [LOSS.trained, "loss 1"],
+        [LOSS.shared, "loss 0: trained in an earlier sample"],
+        ["transparent", "loss 0: context"],
+      ],
       logprob: [...levels.map((label, level) => [heat(level), label]), CONTEXT],
-      version: [...seen.slice(0, MOST_VERSIONS_NAMED).map((version) => [ofVersion(version), `version ${number(version)}`]), CONTEXT],
+      version: [
+        ...seen.slice(0, MOST_VERSIONS_NAMED).map((version) => [ofVersion(version), `version ${number(version)}`]),
+        CONTEXT,
+      ],
     },
     /** A cluster of sampled tokens takes the logprob of its least likely one. */
     of({ first, count }, trained) {

@@ -29,7 +29,7 @@ export function inspector({ arrays, pieces }, session, signal) {
       reading("loss", step.trained ? "1" : "0: trained in an earlier sample"),
       reading("logprob", `${number(logprob)} (${percent(Math.exp(logprob))})`),
       reading("version · temperature", `${arrays.versions[index]} · ${number(arrays.temperatures[index])}`),
-      reading("mask", size ? counted(size, "token") : "the whole vocabulary"),
+      reading("mask", size ? counted(size, "token") : "none recorded"),
       size > 0 && mask && maskOf(index, mask, most),
     );
   }
@@ -42,12 +42,19 @@ export function inspector({ arrays, pieces }, session, signal) {
     const indices = Array.from({ length: count }, (_, offset) => first + offset);
     const title = count > 1 && h("strong", `${element.textContent} is split over ${count} tokens`);
     const draw = (masks) =>
-      showTooltip(element.getBoundingClientRect(), title, indices.map((index, at) => token(index, turn, masks[at], count > 1 ? 8 : Infinity)));
+      showTooltip(
+        element.getBoundingClientRect(),
+        title,
+        indices.map((index, at) => token(index, turn, masks[at], count > 1 ? 8 : Infinity)),
+      );
     draw([]);
     if (!indices.some((index) => arrays.mask_sizes[index])) return;
     await new Promise((wake) => setTimeout(wake, REST_MS));
     const fetchMask = (index) =>
-      arrays.mask_sizes[index] && get(`api/sessions/${session}/turns/${turn.step.turn}/masks/${index - turn.replyStart}`, mine).catch((error) => error.message);
+      arrays.mask_sizes[index] &&
+      get(`api/sessions/${session}/turns/${turn.step.turn}/masks/${index - turn.replyStart}`, mine).catch(
+        (error) => error.message,
+      );
     const masks = await Promise.all(indices.slice(0, MOST_MASKS).map(fetchMask));
     if (!mine.aborted) draw(masks);
   }

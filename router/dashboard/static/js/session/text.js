@@ -8,7 +8,9 @@ const AT_FIRST = 4000;
 export function longText(text) {
   const element = h("pre", text.slice(0, AT_FIRST).toWellFormed());
   if (text.length > AT_FIRST) {
-    element.append(h("button.more", { onclick: () => fill(element, text) }, `Show all ${number(text.length)} characters`));
+    element.append(
+      h("button.more", { onclick: () => fill(element, text) }, `Show all ${number(text.length)} characters`),
+    );
   }
   return element;
 }

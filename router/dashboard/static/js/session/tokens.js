@@ -13,23 +13,39 @@ export function tokens(branch, session, signal) {
   const { arrays, pieces } = branch;
   const [palette, inspect, special] = [colours(arrays), inspector(branch, session, signal), new Set(branch.special)];
   const pieceAt = (index) => pieces[arrays.tokens[index]];
-  const reader = h("div.reader.tokens", { tabindex: 0, role: "region", "aria-label": "Tokens. The left and right arrow keys inspect them." });
+  const reader = h("div.reader.tokens", {
+    tabindex: 0,
+    role: "region",
+    "aria-label": "Tokens. The left and right arrow keys inspect them.",
+  });
   const key = h("div.key-to-colours");
   const all = [];
   let marked;
 
   function span(cluster, turn) {
     const sampled = cluster.first >= turn.replyStart;
-    const classes = [sampled && "sampled", cluster.count > 1 && "split", special.has(arrays.tokens[cluster.first]) && "special"];
-    const attributes = { class: classes.filter(Boolean).join(" ") || null, style: sampled && palette.of(cluster, turn.step.trained) };
-    return Object.assign(h("span", attributes, cluster.text.replaceAll("\n", "↵\n") || "∅"), { cluster: { ...cluster, turn } });
+    const classes = [
+      sampled && "sampled",
+      cluster.count > 1 && "split",
+      special.has(arrays.tokens[cluster.first]) && "special",
+    ];
+    const attributes = {
+      class: classes.filter(Boolean).join(" ") || null,
+      style: sampled && palette.of(cluster, turn.step.trained),
+    };
+    return Object.assign(h("span", attributes, cluster.text.replaceAll("\n", "↵\n") || "∅"), {
+      cluster: { ...cluster, turn },
+    });
   }
 
   function laidOut(element) {
     if (element && !element.firstChild) {
       const { start, end, turn } = element.block;
       const reply = Math.min(Math.max(turn.replyStart, start), end);
-      fill(element, [...clusters(pieceAt, start, reply), ...clusters(pieceAt, reply, end)].map((cluster) => span(cluster, turn)));
+      fill(
+        element,
+        [...clusters(pieceAt, start, reply), ...clusters(pieceAt, reply, end)].map((cluster) => span(cluster, turn)),
+      );
       near.unobserve(element);
     }
     return element;
@@ -60,9 +76,13 @@ export function tokens(branch, session, signal) {
   }
 
   function neighbour(by) {
-    if (!marked) return laidOut(all.find((element) => element.offsetTop + element.offsetHeight > reader.scrollTop)).firstChild;
+    if (!marked)
+      return laidOut(all.find((element) => element.offsetTop + element.offsetHeight > reader.scrollTop)).firstChild;
     const beside = () => laidOut(all[all.indexOf(marked.parentNode) + by]);
-    return (by > 0 ? (marked.nextSibling ?? beside()?.firstChild) : (marked.previousSibling ?? beside()?.lastChild)) ?? marked;
+    return (
+      (by > 0 ? (marked.nextSibling ?? beside()?.firstChild) : (marked.previousSibling ?? beside()?.lastChild)) ??
+      marked
+    );
   }
 
   reader.addEventListener("keydown", (event) => {

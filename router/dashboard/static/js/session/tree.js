@@ -53,12 +53,23 @@ function row({ node, indent, forks, leaf }) {
 export function tree() {
   const go = (item) => item && change({ turn: item.dataset.turn });
   const onkeydown = (event) => {
-    const moves = { ArrowDown: chosen?.nextSibling, ArrowUp: chosen?.previousSibling, Home: list.firstChild, End: list.lastChild };
+    const moves = {
+      ArrowDown: chosen?.nextSibling,
+      ArrowUp: chosen?.previousSibling,
+      Home: list.firstChild,
+      End: list.lastChild,
+    };
     if (!(event.key in moves)) return;
     event.preventDefault();
     go(moves[event.key]);
   };
-  const list = h("ul.tree", { role: "tree", tabindex: 0, "aria-label": "Turns", onkeydown, onclick: (event) => go(event.target.closest("li")) });
+  const list = h("ul.tree", {
+    role: "tree",
+    tabindex: 0,
+    "aria-label": "Turns",
+    onkeydown,
+    onclick: (event) => go(event.target.closest("li")),
+  });
   const size = h("span.muted");
   let items = new Map();
   let chosen;

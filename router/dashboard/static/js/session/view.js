@@ -12,11 +12,26 @@ import { tokens } from "./tokens.js";
 import { tree } from "./tree.js";
 
 const EVERY_MS = 3000;
-const SHOWS = [["Messages", undefined], ["Loss mask", "loss"], ["Logprob", "logprob"], ["Version", "version"]];
+const SHOWS = [
+  ["Messages", undefined],
+  ["Loss mask", "loss"],
+  ["Logprob", "logprob"],
+  ["Version", "version"],
+];
 
 function heading(sample, samples, length, show) {
-  const title = h("h2", `Sample ${number(sample + 1)} of ${number(samples)} `, h("span.muted", counted(length, "token")));
-  return [title, choices("Show as", SHOWS.map(([label, value]) => [label, changed({ show: value }), value === show]))];
+  const title = h(
+    "h2",
+    `Sample ${number(sample + 1)} of ${number(samples)} `,
+    h("span.muted", counted(length, "token")),
+  );
+  return [
+    title,
+    choices(
+      "Show as",
+      SHOWS.map(([label, value]) => [label, changed({ show: value }), value === show]),
+    ),
+  ];
 }
 
 export function session(root, signal, key) {
@@ -35,7 +50,11 @@ export function session(root, signal, key) {
       [views, outgrown] = [{}, false];
       return true;
     } catch (error) {
-      if (!mine.aborted) fill(pane, empty("This branch could not be read", `${error.message} `, h("button", { onclick: update }, "Try again")));
+      if (!mine.aborted)
+        fill(
+          pane,
+          empty("This branch could not be read", `${error.message} `, h("button", { onclick: update }, "Try again")),
+        );
       return false;
     }
   }
@@ -72,7 +91,8 @@ export function session(root, signal, key) {
     if (found.tree.length !== nodes?.length) {
       nodes = found.tree;
       turns.show(nodes);
-      if (!nodes.length) fill(body, h("div.card", empty("No turns", "No model call of this session has been answered.")));
+      if (!nodes.length)
+        fill(body, h("div.card", empty("No turns", "No model call of this session has been answered.")));
       else if (!detail.isConnected) fill(body, detail);
       outgrown = true;
       await update();
@@ -82,7 +102,15 @@ export function session(root, signal, key) {
 
   function failed(error) {
     if (nodes) outage(`${error.message} This is the session as it was last read.`);
-    else fill(root, empty("This session cannot be shown", `${error.message} `, h("a", { href: "#/sessions" }, "See the stored sessions")));
+    else
+      fill(
+        root,
+        empty(
+          "This session cannot be shown",
+          `${error.message} `,
+          h("a", { href: "#/sessions" }, "See the stored sessions"),
+        ),
+      );
     return !(error.status < 500);
   }
 
