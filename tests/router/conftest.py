@@ -16,6 +16,8 @@ async def fake(model_dir):
 async def start_router(model_dir, fake, tmp_path, database_url):
     """Starts a router on the fake engine. All the routers of a test share one store."""
     store = {"data_dir": tmp_path / "data", "database": database_url}
+    if database_url:
+        (tmp_path / "data").mkdir()
     async with AsyncExitStack() as stack:
 
         async def start(**options):

@@ -10,7 +10,7 @@ from tests.trainer import NO_DROPS, counts, cut, delete, new_group, played, put,
 GROUP_TABLES = ("turns", "sessions", "orphans", "rollouts", "rosters")
 
 
-async def test_acknowledging_shrinks_the_data_folder_and_spares_the_rest(router, fake, tmp_path):
+async def test_acknowledging_shrinks_the_data_folder_and_spares_the_rest(sqlite_only, router, fake, tmp_path):
     def size():
         return sum(file.stat().st_size for file in (tmp_path / "data").iterdir())
 

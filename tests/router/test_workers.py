@@ -1,0 +1,59 @@
+"""`--workers`: one supervisor, and the processes under it."""
+
+import asyncio
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests.fake_sglang import Reply
+from tests.harness import RouterProcess, ok, until, user
+
+
+@pytest.fixture
+async def router(serve_flags):
+    async with RouterProcess(*serve_flags, "--workers", 2) as router:
+        yield router
+
+
+def workers(router):
+    return set(psutil.Process(router.process.pid).children())
+
+
+def have_ended(processes):
+    return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes)
+
+
+def refuses_connections(router):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", router.http.base_url.port)) != 0
+
+
+async def test_dead_workers_are_replaced_and_none_outlives_the_supervisor(router):
+    session, first = await router.session(), workers(router)
+    history = [user("Hi"), await session.chat([user("Hi")]), user("On")]
+    assert len(first) == 2
+    for worker in first:
+        worker.kill()
+    await until(lambda: len(workers(router) - first) == 2)
+    await session.chat(history)
+    assert len(await session.samples()) == 1
+    assert "rollout_router_turns_total 2.0" in (await router.http.get("/metrics")).text
+    second = workers(router)
+    router.process.kill()
+    await until(lambda: have_ended(second), 60)
+
+
+async def test_a_signal_closes_the_port_and_drains_every_worker(router, fake):
+    sessions, gate, started = [await router.session() for _ in range(8)], asyncio.Event(), workers(router)
+    fake.replies += [Reply(gate=gate) for _ in sessions]
+    turns = asyncio.gather(*(session.post([user("Hi")]) for session in sessions))
+    await fake.wait_for(len(sessions))
+    router.process.send_signal(signal.SIGTERM)
+    await until(lambda: refuses_connections(router))
+    gate.set()
+    for answer in await turns:
+        ok(answer)
+    assert await router.process.wait() == 0
+    assert have_ended(started)
