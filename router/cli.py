@@ -10,11 +10,11 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from router import logs
-from router.commands import check, collect, serve
+from router.commands import check, collect, export, serve, show, status, verify
 from router.options import POSITIONAL, Options
 from sessions.errors import Unusable
 
-_COMMANDS = (serve, collect, check)
+_COMMANDS = (serve, collect, status, show, export, verify, check)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         subparser.set_defaults(command=command)
         for name, field in command.Options.model_fields.items():
-            _add_argument(subparser, name, field)
+            _add_argument(subparser, field.alias or name, field)
     return parser
 
 

@@ -10,7 +10,7 @@ from router.http.asgi import idempotency_key
 from router.http.bodies import answer, read, service_of, takes
 from router.http.views import Created, Finished, SamplingView, SessionDetail, SessionPage, SessionView, TurnView
 from sessions.export import Export, Format, export
-from sessions.session import Outcome, Settings, State
+from sessions.session import ID_PREFIX, Outcome, Settings, State
 from sessions.store import samples, sessions, turns
 from sessions.store.backend import Connection
 
@@ -67,11 +67,12 @@ async def inspect_session(request: Request, session_id: str) -> Response:
 async def list_sessions(
     request: Request,
     state: State | Literal[""] = "",
+    id_prefix: Annotated[str, Query(pattern=rf"^({ID_PREFIX}[0-9a-f]*)?$")] = "",
     cursor: Annotated[str, Query(pattern=r"^[0-9]{0,18}$")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Response:
     def page(db: Connection) -> Response:
-        found = sessions.page(db, state or None, int(cursor or 0), limit + 1)
+        found = sessions.page(db, state or None, int(cursor or 0), limit + 1, id_prefix)
         next_cursor = str(found[limit - 1].key) if len(found) > limit else None
         return answer(SessionPage(sessions=[SessionView.of(each) for each in found[:limit]], next_cursor=next_cursor))
 
