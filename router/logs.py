@@ -43,6 +43,8 @@ def _quoted(value: object) -> str:
 
 
 def configure(format: Format = "text", level: str = "info") -> None:
+    # No line shows these, and looking them up is a good part of a line's cost.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(format))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)

@@ -1,18 +1,18 @@
 """A session's turns as an append-only tree. A request continues the deepest turn whose messages it repeats."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import get_args
+from itertools import chain
 
 import numpy as np
 
-from sessions.meaning import same_frame, same_messages, same_reply, same_tools
+from sessions.branches import Siblings, closest, difference
+from sessions.meaning import same_frame, same_messages, same_reply
 from sessions.messages import Frame, Message
 from sessions.turns import BranchReason, Ints, Turn
 
 _TURN_OVERHEAD = 1500
-_CLOSEST_FIRST = get_args(BranchReason)
 
 
 @dataclass(slots=True, eq=False)
@@ -39,14 +39,17 @@ class Tree:
         self.turns: dict[int, Turn] = {}
         self.size = 0
         """Roughly the bytes that it keeps in memory."""
-        self._children: dict[int | None, list[Turn]] = {}
-        self._drafts: list[Draft] = []
+        self._children: dict[int | None, Siblings] = {}
+        self._drafts: dict[int | None, set[Draft]] = {}
 
     def add(self, turn: Turn) -> None:
         if turn.number in self.turns:
             return
         self.turns[turn.number] = turn
-        self._children.setdefault(turn.parent, []).append(turn)
+        if siblings := self._children.get(turn.parent):
+            siblings.add(turn)
+        else:
+            self._children[turn.parent] = Siblings(turn)
         self.size += _weight(turn)
 
     def first_missing(self) -> int:
@@ -67,7 +70,7 @@ class Tree:
     ) -> Draft:
         """`reusable` may rule out a turn, given the index of its first message."""
         best, best_rank = None, (0, 0, False, -1)
-        frontier = [(root, 0, 0) for root in self._children.get(None, ())]
+        frontier = [(root, 0, 0) for root in self._children[None].like(messages)] if self.turns else []
         while frontier:
             turn, start, likeness = frontier.pop()
             exchange = turn.exchange
@@ -81,38 +84,38 @@ class Tree:
             ):
                 continue
             likeness += _likeness(exchange.reply, messages[end])
-            children = self._children.get(turn.number, ())
-            rank = (end + 1, likeness, not (children or self._is_being_continued(turn)), turn.number)
+            children = self._children.get(turn.number)
+            rank = (end + 1, likeness, not (children or turn.number in self._drafts), turn.number)
             if rank > best_rank:
                 best, best_rank = turn, rank
-            for child in children:
+            for child in children.like(messages, end + 1) if children else ():
                 frontier.append((child, end + 1, likeness))
         return Draft(self.path(best) if best else [], frame, messages[best_rank[0] :])
-
-    def _is_being_continued(self, turn: Turn) -> bool:
-        return any(draft.parent == turn.number for draft in self._drafts)
 
     @contextmanager
     def drafting(self, draft: Draft) -> Iterator[None]:
         """Let concurrent requests see a turn that is not stored yet."""
-        self._drafts.append(draft)
+        drafts = self._drafts.setdefault(draft.parent, set())
+        drafts.add(draft)
         try:
             yield
         finally:
-            self._drafts.remove(draft)
+            drafts.remove(draft)
+            if not drafts:
+                del self._drafts[draft.parent]
 
     def branch_reason(self, draft: Draft) -> BranchReason | None:
         """How a draft differs from its closest sibling. With no sibling it is no branch."""
-        reasons = {
-            _difference(draft, turn.exchange.frame, turn.exchange.messages, turn)
-            for turn in self._children.get(draft.parent, ())
-        }
-        reasons.update(
-            _difference(draft, other.frame, other.messages, None)
-            for other in self._drafts
-            if other.answered and other is not draft and other.parent == draft.parent
+        siblings, frame, messages = self._children.get(draft.parent), draft.frame, draft.messages
+        others = [other for other in self._drafts.get(draft.parent, ()) if other.answered and other is not draft]
+        if not siblings and not others:
+            return None
+        stored = (turn.exchange for turn in (siblings.like(messages) if siblings else ()))
+        reasons = chain(
+            (difference(frame, messages, each.frame, each.messages, each) for each in stored),
+            (difference(frame, messages, other.frame, other.messages, None) for other in others),
         )
-        return min(reasons, key=_CLOSEST_FIRST.index, default=None)
+        return closest(reasons, "messages_changed" if draft.path else "new_conversation")
 
 
 def _likeness(reply: Message, echo: Message) -> int:
@@ -121,21 +124,6 @@ def _likeness(reply: Message, echo: Message) -> int:
         # The stored object itself: the request named this turn.
         return 2
     return not reply.tool_calls or reply.tool_calls[0].id == echo.tool_calls[0].id
-
-
-def _difference(draft: Draft, frame: Frame | None, messages: Sequence[Message], turn: Turn | None) -> BranchReason:
-    if not same_messages(messages, draft.messages[: len(messages)]):
-        return "messages_changed" if draft.path else "new_conversation"
-    if frame is not None and not same_frame(frame, draft.frame):
-        return "template_kwargs_changed" if same_tools(frame, draft.frame) else "tools_changed"
-    if len(messages) == len(draft.messages):
-        return "repeated"
-    echo = draft.messages[len(messages)]
-    if echo.role != "assistant":
-        return "reply_dropped"
-    # The only thing that keeps a faithful echo from continuing its turn is the template's rule for reasoning.
-    faithful = turn is not None and same_reply(turn.exchange.reply, echo, turn.exchange.matched_stop)
-    return "reasoning_stripped" if faithful else "reply_changed"
 
 
 def _weight(turn: Turn) -> int:

@@ -11,6 +11,7 @@ from engines.protocol import Floats, Ints
 
 _ROUNDING = 1e-5
 """How far above 0 a renormalised logprob can land in float32."""
+_NULL_AS_NINE = bytes.maketrans(b"nul", b"9  ")
 _LOWEST = float(np.finfo(np.float32).min)
 
 _alternatives = msgspec.json.Decoder(list[list[tuple[float | None, int, str | None]]]).decode
@@ -35,8 +36,8 @@ def tokens(text: bytes, vocab_size: int) -> Ints:
 
 
 def logprobs(text: bytes, tokens: Ints) -> Floats:
-    # An entry is [logprob, ID, null]. Without that null, the whole list is read in one step.
-    entries = np.frombuffer(_numbers(_array(text.replace(b"null]", b"0]")), "d", "a logprob"), np.float64)
+    # An entry is [logprob, ID, null]. With each null as a 9, which no logprob can be, the list is read in one step.
+    entries = np.frombuffer(_numbers(_array(text.translate(_NULL_AS_NINE)), "d", "a logprob"), np.float64)
     if len(entries) != 3 * len(tokens) or entries[1::3].tobytes() != tokens.astype(np.float64).tobytes():
         raise ValueError(f"its {len(entries) // 3} logprobs are not those of its {len(tokens)} tokens")
     return _logprobs(entries[::3])
@@ -110,5 +111,5 @@ def _ids(array: simdjson.Array, vocab_size: int) -> Ints:
 
 def _logprobs(values: NDArray[np.float64]) -> Floats:
     if len(values) and not (values.item(values.argmin()) >= _LOWEST and values.item(values.argmax()) <= _ROUNDING):
-        raise ValueError("a logprob is positive or not finite")
+        raise ValueError("a logprob is null, positive or not finite")
     return values.astype(np.float32)

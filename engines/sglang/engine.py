@@ -46,6 +46,7 @@ class SGLangEngine:
         self._client = open_client(headers)
         self._incremental = False
         self._version = 0
+        self._streams = 0
         self._aborts: set[asyncio.Task[None]] = set()
 
     async def check(self) -> Limits:
@@ -78,7 +79,8 @@ class SGLangEngine:
         rid = random.randbytes(16).hex()
         cumulative = request.stream and not self._incremental
         reader = Reader(self.name, self._model, request, cumulative=cumulative, version=self._version)
-        body = wire.encode(request, rid, incremental=self._incremental)
+        body = wire.encode(request, rid, incremental=self._incremental, streams=self._streams)
+        self._streams += request.stream
         try:
             post = self._client.post(self._url + "/generate").body_bytes(body)
             if request.stream:
@@ -90,6 +92,7 @@ class SGLangEngine:
         except PyreqwestError as error:
             raise Unreachable(f"Engine {self.name} did not finish its answer: {error.message}") from error
         finally:
+            self._streams -= request.stream
             if not reader.ended:
                 task = asyncio.create_task(self._abort(rid))
                 self._aborts.add(task)

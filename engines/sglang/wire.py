@@ -12,6 +12,8 @@ from engines.errors import EngineError, Faulty, Overloaded, Rejected
 from engines.protocol import Request
 
 _ABSENT = Raw(b"[]")
+_STREAMS_PER_TOKEN = 8
+_MOST_TOKENS_PER_EVENT = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,7 @@ class Event(msgspec.Struct):
 decode_event = msgspec.json.Decoder(Event).decode
 
 
-def encode(request: Request, rid: str, *, incremental: bool) -> bytes:
+def encode(request: Request, rid: str, *, incremental: bool, streams: int = 0) -> bytes:
     sampling: dict[str, object] = {
         "max_new_tokens": request.max_new_tokens,
         "temperature": request.temperature,
@@ -98,8 +100,10 @@ def encode(request: Request, rid: str, *, incremental: bool) -> bytes:
         sampling["structural_tag"] = request.grammar
     if request.stream:
         body["stream"] = True
-        # Cumulative traffic grows with the square of the reply, so a reply that may be long gets fewer events.
-        sampling["stream_interval"] = 1 if incremental else min(math.ceil(request.max_new_tokens / 4096), 8)
+        # An event costs both sides far more than a token does, so events carry more tokens as streams multiply. So do
+        # those of a cumulative stream that may be long, since its traffic grows with the square of the reply.
+        for_length = 1 if incremental else math.ceil(request.max_new_tokens / 4096)
+        sampling["stream_interval"] = min(max(1 + streams // _STREAMS_PER_TOKEN, for_length), _MOST_TOKENS_PER_EVENT)
     if request.masks:
         body["return_sampling_mask"] = True
     if request.top_logprobs:

@@ -53,7 +53,14 @@ def create_app(service: Service) -> ASGIApp:
 
 def _api(service: Service) -> FastAPI:
     # The interactive documentation pages are off because they load their scripts from other hosts.
-    api = FastAPI(title="rollout-router", version=version("rollout-router"), docs_url=None, redoc_url=None)
+    # Telemetry is off because it would export paths, which hold session IDs.
+    api = FastAPI(
+        title="rollout-router",
+        version=version("rollout-router"),
+        docs_url=None,
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
     api.state.service = service
     api.add_middleware(_quiet_cut_off)
     for module in (sessions, miles, groups, batches, queues, evals, fleet, dashboard):

@@ -7,6 +7,7 @@ which the control tokens are renamed to their marks, so IDs, normalisation and w
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,10 @@ class Vocabulary:
         self._special_text = any_of(self._marks)
         self._embedded = checkpoint.vocab_size
         self._overhangs = max(ids.values(), default=0) >= checkpoint.vocab_size
-        self._bytes = self._byte_table(ids)
+        self._is_byte_level = type(self.tokenizer.decoder).__name__ == "ByteLevel"
+        # In the order of their IDs, so that the commonest tokens lie together in memory.
+        by_id = sorted(ids, key=ids.__getitem__) if self._is_byte_level else ()
+        self._bytes = {ids[text]: _unspell(text) for text in by_id}
         # One token for each way of treating the whitespace around it.
         kinds = {(e.special, e.lstrip, e.rstrip, e.single_word, e.normalized): e.content for e in added.values()}
         texts = [*_TRIALS, *(f"{text}a{text} b {text}\n\n c\n{text}{text}  " for text in kinds.values())]
@@ -90,23 +94,28 @@ class Vocabulary:
     def decode(self, ids: Sequence[int] | Tokens) -> str:
         """Special tokens are spelled out, and IDs past the tokenizer decode to nothing."""
         tokens: Sequence[int] = ids.tolist() if isinstance(ids, np.ndarray) else ids
-        if self._bytes is None:
-            return str(self.tokenizer.decode(tokens, skip_special_tokens=False))
-        return b"".join(filter(None, map(self._bytes.get, tokens))).decode(errors="replace")
+        if self._is_byte_level:
+            return self.bytes_of(tokens).decode(errors="replace")
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def bytes_of(self, ids: Sequence[int]) -> bytes:
+        """What tokens add in the middle of a text."""
+        try:
+            return b"".join(itemgetter(*ids)(self._bytes) if len(ids) > 1 else map(self._bytes.__getitem__, ids))
+        except KeyError:
+            return b"".join(map(self.token_bytes, ids))
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""
-        if self._bytes is not None:
-            return self._bytes.get(token, b"")
+        if token not in self._bytes:
+            self._bytes[token] = b"" if self._is_byte_level else self._decode_alone(token)
+        return self._bytes[token]
+
+    def _decode_alone(self, token: int) -> bytes:
         if byte := _BYTE_TOKEN.fullmatch(self.tokenizer.id_to_token(token) or ""):
             return bytes.fromhex(byte[1])
         # Decoders drop the space that leads a text, so the token is read off its second copy.
         return self.decode([token, token]).removeprefix(self.decode([token])).encode()
-
-    def _byte_table(self, ids: dict[str, int]) -> dict[int, bytes] | None:
-        if type(self.tokenizer.decoder).__name__ != "ByteLevel":
-            return None
-        return {token: _unspell(text) for text, token in ids.items()}
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

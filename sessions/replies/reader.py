@@ -5,8 +5,6 @@ emits is an error: a call that cannot be read stays in the content as it was sam
 """
 
 import codecs
-from collections.abc import Callable
-from functools import cache, lru_cache
 
 import numpy as np
 from msgspec import Struct
@@ -30,14 +28,9 @@ class Delta(Struct, frozen=True, gc=False):
     tool_call: ToolCall | None = None
 
 
-@lru_cache(maxsize=1)
-def _token_bytes(vocabulary: Vocabulary) -> Callable[[int], bytes]:
-    return cache(vocabulary.token_bytes)
-
-
 def prompt_tail(vocabulary: Vocabulary, prompt: NDArray[np.int32]) -> str:
     """Enough of a prompt's end to hold whatever it wrote of the reply."""
-    return b"".join(map(_token_bytes(vocabulary), prompt[-_PROMPT_TAIL:].tolist())).decode(errors="replace")
+    return vocabulary.bytes_of(prompt[-_PROMPT_TAIL:].tolist()).decode(errors="replace")
 
 
 class ReplyReader:
@@ -60,7 +53,7 @@ class ReplyReader:
         outermost = format.with_calls if may_call else format.without_calls
         self._splitter = Splitter(outermost, format.prefill(prompt_tail(vocabulary, prompt)))
         self._stops = StopStrings(stop) if stop else None
-        self._token_bytes = _token_bytes(vocabulary)
+        self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
         self._tools = frame.tools
         self._stop_token = b""
@@ -79,8 +72,8 @@ class ReplyReader:
             return []
         # A stop token is text after all if more tokens follow it.
         data = self._unfinished_character + self._stop_token
-        self._stop_token = self._token_bytes(ids.pop()) if ids[-1] in self._stop_tokens else b""
-        data += b"".join(map(self._token_bytes, ids))
+        self._stop_token = self._vocabulary.token_bytes(ids.pop()) if ids[-1] in self._stop_tokens else b""
+        data += self._vocabulary.bytes_of(ids)
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished_character = data[used:]
         if self._stops:

@@ -117,6 +117,18 @@ async def test_concurrent_repeats_are_recorded_as_such(session):
     assert await shape(session) == [(None, None)] + [(None, "repeated")] * 7
 
 
+async def test_each_of_many_siblings_is_found_and_compared_with(session):
+    openings = [[{"role": "system", "content": "Only this"}], *([user(f"Task {index}")] for index in range(11))]
+    replies = [await session.chat(opening) for opening in openings]
+    for index in (0, 1, 11):
+        await session.chat([*openings[index], replies[index], user("On")])
+    await session.chat(openings[5])
+    await session.chat([*openings[6], assistant("Changed"), user("On")])
+    found = await shape(session)
+    assert found[1:12] == [(None, "new_conversation")] * 11
+    assert found[12:] == [(0, None), (1, None), (11, None), (None, "repeated"), (None, "reply_changed")]
+
+
 async def test_choices_are_sibling_branches(session):
     history = [*HI, await session.chat(HI), user("Three ways")]
     choices = ok(await session.post(history, n=3))["choices"]
