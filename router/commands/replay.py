@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM, Cache, PreTrainedModel
+from transformers import AutoModelForCausalLM, Cache, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from router.client import Batch, Sample, Tensors, token_logprobs
@@ -51,9 +51,7 @@ def replay(
     if (highest := max(sample.tokens.max(), sample.mask_ids.max(initial=0))) >= config.vocab_size:
         raise Unusable(f"The checkpoint is another model's: it has {config.vocab_size} tokens, and no token {highest}.")
     last = int(np.flatnonzero(chosen)[-1])
-    # A model without attention, such as Mamba, may not carry its state into a window of several tokens.
-    heads = getattr(config, "num_attention_heads", 0)
-    size = max(_WINDOW_ELEMENTS // max(config.vocab_size, heads * last), _SHORTEST_WINDOW) if heads else last
+    size = _window_size(config, last)
     cache: dict[str, Cache] = {}
     for start in range(0, last, size):
         # A window's last token is only predicted. The next window begins with it.
@@ -69,6 +67,15 @@ def replay(
         if wanted.any():
             logprobs = token_logprobs(torch.nn.functional.pad(output.logits, (0, 0, 0, 1)), tensors)[0]
             yield start + np.flatnonzero(wanted.cpu().numpy()), logprobs[wanted].cpu().numpy()
+
+
+def _window_size(config: PreTrainedConfig, length: int) -> int:
+    heads: int = getattr(config, "num_attention_heads", 0)
+    # In transformers, the layers of Mamba and Jamba do not carry their state into a window of several tokens.
+    if not heads or hasattr(config, "mamba_dt_rank"):
+        return length
+    widest: int = max(config.vocab_size, heads * length)
+    return max(_WINDOW_ELEMENTS // widest, _SHORTEST_WINDOW)
 
 
 def _window(sample: Sample, chosen: Flags, part: slice, device: torch.device) -> Tensors:
