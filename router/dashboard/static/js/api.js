@@ -28,7 +28,7 @@ export async function get(path, signal) {
     throw new Error("The router does not answer. Check that it is running.", { cause });
   }
   if (response.ok) return body;
-  if (response.status === 401) events.dispatchEvent(new Event("locked"));
+  if (response.status === 401 && !signal.aborted) events.dispatchEvent(new Event("locked"));
   const message = body.error?.message ?? `The router answered ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status });
 }
