@@ -3,9 +3,14 @@ PYTHON ?= python3.11
 CACHE ?= $(HOME)/.cache/rollout-router
 export SGLANG_DIR ?= $(CACHE)/sglang
 export CLIENTS_DIR ?= $(CACHE)/clients
+export TASK_APP_DIR ?= $(CACHE)/task-app
+export SERVERS_DIR ?= $(CACHE)/servers
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+ON_POSTGRES := tests/sessions/test_store.py tests/router/training tests/router/dashboard \
+	$(addprefix tests/router/test_,$(addsuffix .py,sessions history retries fleet durability processes))
 
 .PHONY: run test test-all lint bench
 
@@ -13,10 +18,12 @@ run: .venv/installed
 	$(BIN)/rollout-router serve $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --ignore tests/real $(ARGS)
+	$(PYTEST) --ignore tests/real $(ARGS)
 
-test-all: test $(SGLANG_DIR)/installed $(CLIENTS_DIR)/installed
+test-all: test $(SGLANG_DIR)/installed $(CLIENTS_DIR)/installed $(TASK_APP_DIR)/installed $(SERVERS_DIR)/installed
+	scripts/install-browser
 	$(BIN)/pytest -q tests/real $(ARGS)
+	TEST_DATABASE=postgresql $(PYTEST) $(ON_POSTGRES) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -29,11 +36,11 @@ bench: .venv/installed-dev
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable '.[local]'
+	$(INSTALL) --editable '.[local,examples]'
 	touch $@
 
 .venv/installed-dev: .venv/installed tests/requirements-no-deps.txt
-	$(INSTALL) --quiet --editable '.[local,dev]'
+	$(INSTALL) --quiet --editable '.[local,examples,postgres,parquet,dev]'
 	$(INSTALL) --quiet --no-deps --requirement tests/requirements-no-deps.txt
 	touch $@
 
@@ -44,4 +51,12 @@ $(SGLANG_DIR)/installed: scripts/sglang-cpu
 
 $(CLIENTS_DIR)/installed: tests/real/clients/requirements.txt
 	cmp -s $< $@ || { $(PYTHON) -m venv $(@D) && $(@D)/bin/pip install --quiet --requirement $<; }
+	cp $< $@
+
+$(TASK_APP_DIR)/installed: tests/real/task_app_requirements.txt
+	cmp -s $< $@ || { $(PYTHON) -m venv $(@D) && $(@D)/bin/pip install --quiet --no-deps --requirement $<; }
+	cp $< $@
+
+$(SERVERS_DIR)/installed: scripts/install-servers
+	cmp -s $< $@ || scripts/install-servers $(@D)
 	cp $< $@

@@ -130,6 +130,8 @@ async def serve(options: ServeOptions, model: Model, listener: socket.socket, re
         gc.freeze()
         ready()
         await server.serve([listener])
+        # Native libraries report as leaks whatever is not collected at exit.
+        gc.unfreeze()
 
 
 def _tune_process() -> None:
