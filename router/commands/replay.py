@@ -83,4 +83,5 @@ def _window(sample: Sample, chosen: Flags, part: slice, device: torch.device) ->
     arrays["loss_mask"] = chosen[part].astype(np.uint8)
     arrays["loss_mask"][0] = 0
     arrays["mask_ids"] = sample.mask_ids[sample.mask_sizes[: part.start].sum() :][: arrays["mask_sizes"].sum()]
-    return Batch(**arrays, offsets=np.array([0, len(arrays["tokens"])]), infos=[sample.info]).packed(device=device)
+    offsets = np.array([0, len(arrays["tokens"])])
+    return Batch(**arrays, offsets=offsets, infos=[sample.info], report=None).packed(device=device)
