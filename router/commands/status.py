@@ -31,7 +31,7 @@ def run(options: Options) -> int:
 
 async def _read(remote: Remote, _: Options) -> Status:
     fault = await _fault(remote)
-    status = Status(url=remote.url, healthy=fault is None, fault=fault and str(fault))
+    status = Status(url=remote.url, healthy=fault is None, fault=str(fault) if fault else None)
     try:
         await _add_run(remote, status)
     except Failed:
