@@ -5,12 +5,12 @@ import time
 
 from router import metrics
 from router.attempts import abort_calls
-from router.logs import SHOWN_DIGITS
+from router.logs import short_id
 from router.problems import problem_of
 from router.service import Service
 from sessions.errors import Refusal, Unavailable
 from sessions.sampling import Asked, Sampling, resolve
-from sessions.session import ID_PREFIX, Outcome, Session, Settings
+from sessions.session import Outcome, Session, Settings
 from sessions.store import groups, sessions
 from sessions.store.backend import Connection
 from sessions.training.orders import GroupOrder
@@ -86,7 +86,7 @@ def note_rollout(session: Session) -> None:
     metrics.rollouts.labels(session.state).inc()
     reported = session.outcome is not None and session.outcome.error is not None
     fields = {
-        "session": session.id[: len(ID_PREFIX) + SHOWN_DIGITS],
+        "session": short_id(session.id),
         "state": session.state,
         "reward": session.reward,
         "turns": session.turn_count,

@@ -11,9 +11,14 @@ from sessions.session import ID_PREFIX
 
 Format = Literal["text", "json"]
 
-SHOWN_DIGITS = 8
-_SESSION_ID = re.compile(rf"({ID_PREFIX}[0-9a-f]{{{SHOWN_DIGITS}}})[0-9a-f]+")
+_SHOWN_DIGITS = 8
+_SESSION_ID = re.compile(rf"({ID_PREFIX}[0-9a-f]{{{_SHOWN_DIGITS}}})[0-9a-f]+")
 _BARE = re.compile(r"[\w.:/+-]+", re.ASCII)
+
+
+def short_id(session_id: str) -> str:
+    """Enough to find a session by. The whole ID would let a reader into it."""
+    return session_id[: len(ID_PREFIX) + _SHOWN_DIGITS]
 
 
 class _Formatter(logging.Formatter):

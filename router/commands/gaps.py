@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from router.client import Sample
-from router.commands.terminal import counted, short_id
+from router.commands.terminal import counted
+from router.logs import short_id
 
 Flags = NDArray[np.bool_]
 

@@ -8,9 +8,6 @@ from typing import Never
 
 from tqdm import tqdm
 
-from router.logs import SHOWN_DIGITS
-from sessions.session import ID_PREFIX
-
 _BEYOND_PLAIN_ASCII = re.compile(r"[^ -~]")
 
 
@@ -39,8 +36,3 @@ def progress(total: int, unit: str) -> "tqdm[Never]":
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def short_id(session_id: str) -> str:
-    """As in the logs. The whole ID would let a reader into the session."""
-    return session_id[: len(ID_PREFIX) + SHOWN_DIGITS]

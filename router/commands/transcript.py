@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from router.commands.answers import Message, SessionDetail, Turn
-from router.commands.terminal import counted, plain, short_id
+from router.commands.terminal import counted, plain
+from router.logs import short_id
 from sessions.messages import JsonObject
 
 _END_CHARACTERS, _END_LINES = 200, 4

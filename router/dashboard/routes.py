@@ -16,8 +16,8 @@ from router.dashboard.findings import findings
 from router.dashboard.overview import Stored
 from router.http.bodies import service_of
 from router.http.views import SessionView
-from router.logs import SHOWN_DIGITS
-from sessions.session import ID_PREFIX, Name, Session, State
+from router.logs import short_id
+from sessions.session import Name, Session, State
 from sessions.store import browsing, groups
 from sessions.store.backend import Connection
 
@@ -29,7 +29,6 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 _SESSIONS_PER_PAGE = 50
 _BATCHES_PER_PAGE = 500
 _MASK_IDS = 64
-_SHOWN_OF_ID = len(ID_PREFIX) + SHOWN_DIGITS
 
 _encode = msgspec.json.Encoder(enc_hook=lambda view: msgspec.Raw(view.model_dump_json())).encode
 
@@ -93,7 +92,7 @@ async def find_sessions(request: Request, asked: Annotated[SessionQuery, Query()
 def _row(db: Connection, session: Session) -> object:
     return {
         "key": session.key,
-        "short_id": session.id[:_SHOWN_OF_ID],
+        "short_id": short_id(session.id),
         "state": session.state,
         "evaluation": session.settings.evaluation,
         "reward": session.reward,
@@ -111,7 +110,7 @@ async def show_session(request: Request, key: Key) -> Response:
     def query(db: Connection) -> object:
         session = browsing.with_key(db, key)
         return {
-            "short_id": session.id[:_SHOWN_OF_ID],
+            "short_id": short_id(session.id),
             "session": SessionView.of(session),
             "group": groups.get(db, session.group_id)._asdict() if session.group_id else None,
             "tree": branches.tree(db, key),
