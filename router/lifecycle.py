@@ -52,9 +52,8 @@ async def create_group(
 
 
 async def finish(service: Service, id: str, outcome: Outcome) -> Session:
-    outage = id in service.unnoted_outages or (id in service.running and service.pool.holding)
     asked_at = time.time()
-    session = await service.database.write(_finish, id, outcome, outage)
+    session = await service.database.write(_finish, id, outcome, service.in_outage(id))
     if (session.finished_at or 0) >= asked_at:
         note_rollout(session)
     release(service, id, sessions.closed(session.state))

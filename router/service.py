@@ -35,3 +35,7 @@ class Service:
         """The engines', or the model's own until an engine has answered."""
         length = self.model.checkpoint.context_length
         return self.pool.limits or Limits(length, length - 1, _SGLANG_MASK_SIZE)
+
+    def in_outage(self, session_id: str) -> bool:
+        """Whether the session's last call met an outage that the store does not know of, or is held by one now."""
+        return session_id in self.unnoted_outages or (session_id in self.running and self.pool.holding)

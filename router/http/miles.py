@@ -31,9 +31,8 @@ class MilesOrder(Strict):
 @routes.post("/sessions/{session_id}/samples", response_class=Response, openapi_extra=takes(MilesOrder))
 async def read_samples_for_miles(request: Request, session_id: str) -> Response:
     service, order = service_of(request), await read(request, MilesOrder)
-    outage = session_id in service.unnoted_outages or (session_id in service.running and service.pool.holding)
     # A write, because looking for lost processes strikes them out.
-    if reason := await service.database.write(_withheld, session_id, outage):
+    if reason := await service.database.write(_withheld, session_id, service.in_outage(session_id)):
         body = miles.encode_empty(reason)
     else:
         body = await service.database.read(_answer, session_id, order, service.model.vocabulary)
