@@ -1,4 +1,4 @@
-"""What the training routes share of a URL: names that are users' text, and pages."""
+"""What the trainer's routes share of a URL: names that are users' text, and pages."""
 
 from collections.abc import Sequence
 from typing import Annotated, Protocol

@@ -8,6 +8,7 @@ from fastapi.responses import StreamingResponse
 from router import lifecycle
 from router.http.asgi import idempotency_key
 from router.http.bodies import answer, read, service_of, takes
+from router.http.parameters import Cursor, Limit, next_cursor
 from router.http.views import Created, Finished, SamplingView, SessionDetail, SessionPage, SessionView, TurnView
 from sessions.export import Export, Format, export
 from sessions.session import ID_PREFIX, Outcome, Settings, State
@@ -68,12 +69,12 @@ async def list_sessions(
     request: Request,
     state: State | Literal[""] = "",
     id_prefix: Annotated[str, Query(pattern=rf"^({ID_PREFIX}[0-9a-f]*)?$")] = "",
-    cursor: Annotated[str, Query(pattern=r"^[0-9]{0,18}$")] = "",
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    cursor: Cursor = "",
+    limit: Limit = 100,
 ) -> Response:
     def page(db: Connection) -> Response:
         found = sessions.page(db, state or None, int(cursor or 0), limit + 1, id_prefix)
-        next_cursor = str(found[limit - 1].key) if len(found) > limit else None
-        return answer(SessionPage(sessions=[SessionView.of(each) for each in found[:limit]], next_cursor=next_cursor))
+        views = [SessionView.of(session) for session in found[:limit]]
+        return answer(SessionPage(sessions=views, next_cursor=next_cursor(found, limit)))
 
     return await service_of(request).database.read(page)
