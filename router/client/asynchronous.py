@@ -7,13 +7,12 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Self
-from urllib.parse import quote
 
 from router.client import answers
 from router.client.answers import BatchReport, BatchSummary, Ending, Engine, EvalReport, Update, Waiting, Weights
 from router.client.batch import Batch
 from router.client.errors import Conflict, Invalid, PartialUpdate, Shortfall
-from router.client.link import ANSWER_SECONDS, Link, checked
+from router.client.link import ANSWER_SECONDS, Link, checked, path_to
 from router.client.sampling import SamplingParams, sort_sampling
 from router.client.session import AsyncSession, Group, end_session
 from router.options import RemoteOptions
@@ -71,15 +70,15 @@ class AsyncClient:
         return Group(created.group_id, sessions)
 
     async def group(self, group_id: str) -> answers.GroupStatus:
-        return (await self._link.call("GET", _path("groups", group_id))).read(answers.GroupStatus)
+        return (await self._link.call("GET", path_to("groups", group_id))).read(answers.GroupStatus)
 
     async def queue(self, /, name: str = "default", **filters: Any) -> answers.QueueStatus:
         query = checked(Filter, **filters).model_dump(exclude_unset=True, exclude_none=True)
-        return (await self._link.call("GET", _path("queues", name), query=query)).read(answers.QueueStatus)
+        return (await self._link.call("GET", path_to("queues", name), query=query)).read(answers.QueueStatus)
 
     async def reset_queue(self, name: str = "default") -> None:
         """Drop its groups and batches. It is not repeated after a lost answer, which could drop newer groups."""
-        await self._link.call("DELETE", _path("queues", name), repeatable=False)
+        await self._link.call("DELETE", path_to("queues", name), repeatable=False)
 
     async def batch(
         self,
@@ -101,7 +100,9 @@ class AsyncClient:
         left = _countdown(timeout)
         while True:
             order = checked(BatchOrder, groups=groups, timeout=min(left(), _POLL_SECONDS), **rules)
-            answer = await self._link.call("PUT", _path("batches", name), order, seconds=order.timeout + ANSWER_SECONDS)
+            answer = await self._link.call(
+                "PUT", path_to("batches", name), order, seconds=order.timeout + ANSWER_SECONDS
+            )
             if answer.status != 202:
                 return answer.read(BatchReport)
             waiting = answer.read(Waiting)
@@ -111,12 +112,12 @@ class AsyncClient:
 
     async def read(self, report: BatchReport, *, rank: int = 0, world_size: int = 1) -> Batch:
         share = {"rank": rank, "world_size": world_size}
-        answer = await self._link.call("GET", _path("batches", report.name) + "/samples", query=share)
+        answer = await self._link.call("GET", path_to("batches", report.name) + "/samples", query=share)
         return Batch.decode(answer.body, report)
 
     async def acknowledge(self, name: str) -> None:
         """Free a batch's tokens, once every rank has read it and the step need not be made again."""
-        await self._link.call("DELETE", _path("batches", name))
+        await self._link.call("DELETE", path_to("batches", name))
 
     async def latest_batches(self, queue: str = "default", limit: int = 100) -> list[BatchSummary]:
         """Newest first."""
@@ -125,23 +126,23 @@ class AsyncClient:
 
     async def open_eval(self, name: str, *, step: int, groups: int, max_reward: float = 1) -> EvalReport:
         order = checked(EvalOrder, step=step, groups=groups, max_reward=max_reward)
-        return (await self._link.call("PUT", _path("evals", name), order)).read(EvalReport)
+        return (await self._link.call("PUT", path_to("evals", name), order)).read(EvalReport)
 
     async def eval(self, name: str, *, timeout: float | None = 0) -> EvalReport:
         """What has arrived once it is complete, or after `timeout` seconds. None waits for as long as it takes."""
         left = _countdown(timeout)
         while True:
             wait = min(left(), _POLL_SECONDS)
-            path, query = _path("evals", name), {"timeout": wait}
+            path, query = path_to("evals", name), {"timeout": wait}
             report = (await self._link.call("GET", path, query=query, seconds=wait + ANSWER_SECONDS)).read(EvalReport)
             if report.complete or not left():
                 return report
 
     async def close_eval(self, name: str) -> EvalReport:
-        return (await self._link.call("POST", _path("evals", name) + "/close")).read(EvalReport)
+        return (await self._link.call("POST", path_to("evals", name) + "/close")).read(EvalReport)
 
     async def delete_eval(self, name: str) -> None:
-        await self._link.call("DELETE", _path("evals", name))
+        await self._link.call("DELETE", path_to("evals", name))
 
     async def engines(self) -> list[Engine]:
         return (await self._link.call("GET", "/engines")).read(answers.Engines).engines
@@ -151,7 +152,7 @@ class AsyncClient:
 
     async def remove_engine(self, engine_id: str) -> None:
         """Returns once its turns have ended."""
-        await self._link.call("DELETE", _path("engines", engine_id), seconds=None)
+        await self._link.call("DELETE", path_to("engines", engine_id), seconds=None)
 
     async def weights(self) -> Weights:
         return (await self._link.call("GET", "/weights")).read(Weights)
@@ -197,13 +198,6 @@ class AsyncClient:
                 raise PartialUpdate(update)
             logger.warning("%s", PartialUpdate(update))
         return update
-
-
-def _path(kind: str, name: str) -> str:
-    if not name:
-        raise Invalid("The name is empty.", param="name")
-    # A bare "." or ".." would be resolved as a step in the path.
-    return f"/{kind}/{quote(name, safe='').replace('.', '%2E')}"
 
 
 def _check_rank(rank: int, world_size: int) -> None:

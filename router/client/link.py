@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -34,6 +35,13 @@ def open_http(headers: Mapping[str, str]) -> httpx.AsyncClient:
     from router.client.transport import Http
 
     return Http(headers)
+
+
+def path_to(kind: str, name: str) -> str:
+    if not name:
+        raise Invalid("The name is empty.", param="name")
+    # A bare "." or ".." would be resolved as a step in the path.
+    return f"/{kind}/{quote(name, safe='').replace('.', '%2E')}"
 
 
 def redact(text: str) -> str:

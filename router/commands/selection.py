@@ -2,10 +2,10 @@
 
 import re
 from typing import TYPE_CHECKING, Annotated, Self
-from urllib.parse import quote
 
 from pydantic import AfterValidator, model_validator
 
+from router.client.link import path_to
 from router.options import RemoteOptions
 from sessions.session import ID_PREFIX, Name
 
@@ -37,5 +37,4 @@ class Selection(RemoteOptions):
     async def path(self, remote: "Remote") -> str | None:
         if self.session:
             return f"/sessions/{(await remote.session(self.session)).session_id}"
-        # A bare "." or ".." would be resolved as a step in the path.
-        return self.batch and f"/batches/{quote(self.batch, safe='').replace('.', '%2E')}"
+        return self.batch and path_to("batches", self.batch)
