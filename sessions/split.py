@@ -54,13 +54,13 @@ class Split:
 
     def masks(self) -> tuple[np.ndarray, np.ndarray]:
         """IDs, and the offsets that bound each response token's row. A token with no loss has an empty row."""
-        return self.arrays["mask_ids"], _offsets(self.response("mask_sizes"))
+        return self.arrays["mask_ids"], offsets_of(self.response("mask_sizes"))
 
     def filled_masks(self) -> tuple[np.ndarray, np.ndarray]:
         """As `masks`, but the row of a token with no loss is that token alone."""
         (ids, offsets), sizes = self.masks(), self.response("mask_sizes")
         empty = np.flatnonzero(sizes == 0)
-        return np.insert(ids, offsets[empty], self.response("tokens")[empty]), _offsets(np.maximum(sizes, 1))
+        return np.insert(ids, offsets[empty], self.response("tokens")[empty]), offsets_of(np.maximum(sizes, 1))
 
     def spans(self) -> list[list[Span]]:
         """For each trained reply, the versions that sampled it."""
@@ -78,7 +78,7 @@ class Split:
         return [span["version"] for reply in self.spans() for span in reply]
 
 
-def _offsets(sizes: np.ndarray) -> np.ndarray:
+def offsets_of(sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], sizes.cumsum()], dtype=np.int64)
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from router.client.answers import BatchReport, Metrics
 from sessions.samples import Info
+from sessions.split import offsets_of
 from sessions.turns import FinishReason
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ class Batch(Arrays):
             return self._sample(int(places))
         arrays = {name: _take(array, self._bounds(name), places) for name, array in self.arrays().items()}
         infos = [self.infos[place] for place in places.tolist()]
-        return Batch(**arrays, offsets=_offsets(self.lengths[places]), infos=infos, report=self.report)
+        return Batch(**arrays, offsets=offsets_of(self.lengths[places]), infos=infos, report=self.report)
 
     @property
     def lengths(self) -> Offsets:
@@ -173,11 +174,7 @@ class Batch(Arrays):
 
     @cached_property
     def _mask_offsets(self) -> Offsets:
-        return _offsets(np.add.reduceat(self.mask_sizes, self.offsets[:-1], dtype=np.int64))
-
-
-def _offsets(sizes: Offsets) -> Offsets:
-    return np.concatenate([[0], sizes.cumsum()])
+        return offsets_of(np.add.reduceat(self.mask_sizes, self.offsets[:-1], dtype=np.int64))
 
 
 def _take(array: np.ndarray, bounds: Offsets, places: Offsets) -> np.ndarray:
