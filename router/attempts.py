@@ -30,7 +30,7 @@ def call_for(service: Service, opened: OpenSession, request: ChatRequest, key: C
     call = Call(key, service.options.retry_grace if opened.recorded else 0)
     call.task = asyncio.create_task(_run(service, opened, request, call, retry))
     running.append(call)
-    call.task.add_done_callback(lambda task: _forget(service, opened.session.id, call, task))
+    call.task.add_done_callback(lambda _: _forget(service, opened.session.id, call))
     return call
 
 
@@ -103,7 +103,7 @@ def _repeats(key: CallKey, earlier: CallKey) -> bool:
     return key.body_hash == earlier.body_hash
 
 
-def _forget(service: Service, session_id: str, call: Call, task: asyncio.Task[None]) -> None:
+def _forget(service: Service, session_id: str, call: Call) -> None:
     running = service.running[session_id]
     running.remove(call)
     if not running:

@@ -25,12 +25,12 @@ class UpdatableFleet(Fleet):
         """End a pause in which the weights of `version` were sent to the engines. Without a pause, none is labelled."""
         return await self._in_turn(lambda: self._resume(version))
 
-    async def load(self, model_path: str, version: int, *, trial: bool = True) -> Update:
+    async def load(self, model_path: str, version: int) -> Update:
         """Pause, have every engine load the checkpoint, and resume. If none can, the version and the pause stay.
 
-        A truncated or mismatched checkpoint kills SGLang. With `trial`, one engine loads it before the others may.
+        A truncated or mismatched checkpoint kills SGLang. So one engine loads it before the others may.
         """
-        return await self._in_turn(lambda: self._load(model_path, version, trial))
+        return await self._in_turn(lambda: self._load(model_path, version))
 
     async def close(self) -> None:
         async with self._turn:
@@ -83,7 +83,7 @@ class UpdatableFleet(Fleet):
         model_path = self.weights.model_path if version == self.version else None
         return await self._go_on(Weights(version, model_path), update)
 
-    async def _load(self, model_path: str, version: int, trial: bool) -> Update:
+    async def _load(self, model_path: str, version: int) -> Update:
         self._refuse_lower(version)
         before = self.weights
         stopped = await self._pause()
@@ -101,7 +101,7 @@ class UpdatableFleet(Fleet):
 
         update, untried = Update([], stopped.failed), self._among(stopped.done)
         while untried and (update.done or not harmed):
-            count = 1 if trial and not update.done else len(untried)
+            count = len(untried) if update.done else 1
             loaded, untried = await self._command(untried[:count], load), untried[count:]
             update = Update(update.done + loaded.done, update.failed | loaded.failed)
         for member in untried:

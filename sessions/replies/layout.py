@@ -95,11 +95,11 @@ class Region:
 class ReplyFormat:
     """How one model writes its replies. With a `warning`, its tool calls cannot be read."""
 
-    def __init__(self, name: str, file: FormatFile, *, reasons: bool = True, warning: str | None = None) -> None:
+    def __init__(self, name: str, file: FormatFile, *, reasons: bool = True) -> None:
         template = load_response_template(file.response_template)
         fields = [each for each in template.fields.values() if reasons or _kind(each) != "reasoning"]
         self.name = name
-        self.warning = warning
+        self.warning: str | None = None
         self.notation = file.grammar
         self.reasoning = file.grammar.reasoning if file.grammar and reasons else None
         self._anchor: regex.Pattern[str] = template.start_anchor_re
