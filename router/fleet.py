@@ -1,6 +1,6 @@
 """The pool, kept in step with the store. A pause is stored before it begins, and stays until its end is stored.
 
-Only the process whose turn it is changes an engine's weights, be it for an update or to catch the engine up.
+Only the process that holds the claim on updates changes an engine's weights, even to catch the engine up.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from sessions.store.database import Database
 logger = logging.getLogger(__name__)
 
 _SYNC_SECONDS = 0.5
-_TURN_SECONDS = 0.1
+_CLAIM_SECONDS = 0.1
 
 
 class Fleet:
@@ -31,9 +31,9 @@ class Fleet:
         self._model = model
         self._database = database
         self._version_seen = asyncio.Event()
-        self._turn_lock = asyncio.Lock()
+        self._claim_lock = asyncio.Lock()
         self._weights_lock = asyncio.Lock()
-        self._updating = self._turn_unended = False
+        self._updating = self._claim_unreleased = False
         self._list_lock = asyncio.Lock()
         self._draining: dict[str, asyncio.Task[None]] = {}
         self._loops: list[asyncio.Task[None]] = []
@@ -110,7 +110,7 @@ class Fleet:
     async def _update(
         self, command: Callable[[], Awaitable[Update]], *, version: int | None = None, pausing: bool = False
     ) -> Update:
-        async with self._turn():
+        async with self._claim():
             await self._sync_list()
             if version is not None and version < self.pool.version:
                 raise Conflict(
@@ -126,33 +126,33 @@ class Fleet:
             return update
 
     @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
+    async def _claim(self) -> AsyncIterator[None]:
         database = self._database
-        async with self._turn_lock:
+        async with self._claim_lock:
             try:
-                while not await database.write(store.take_turn, database.process):  # noqa: ASYNC110
-                    await asyncio.sleep(_TURN_SECONDS)
+                while not await database.write(store.claim_updates, database.process):  # noqa: ASYNC110
+                    await asyncio.sleep(_CLAIM_SECONDS)
                 async with self._weights_lock:
                     await self._sync_weights()
                     self._updating = True
                 yield
             finally:
                 self._updating = False
-                await self._end_turn()
+                await self._release_claim()
 
-    async def _end_turn(self) -> None:
-        """A turn that cannot be ended now is ended as soon as the store is back."""
-        self._turn_unended = True
+    async def _release_claim(self) -> None:
+        """A claim that cannot be released now is released as soon as the store is back."""
+        self._claim_unreleased = True
         with suppress(Unavailable):
-            await self._database.write(store.end_turn, self._database.process)
-            self._turn_unended = False
+            await self._database.write(store.release_updates, self._database.process)
+            self._claim_unreleased = False
 
     async def _catch_up(self) -> None:
         while True:
             await asyncio.sleep(min(_SYNC_SECONDS, self._options.health_interval))
-            if self.pool.lagging or self._turn_unended:
+            if self.pool.lagging or self._claim_unreleased:
                 with suppress(Unavailable):
-                    async with self._turn():
+                    async with self._claim():
                         await self.pool.catch_up()
 
     async def _join(self, url: str) -> None:

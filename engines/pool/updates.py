@@ -11,34 +11,34 @@ from engines.pool.weights import Update, Weights
 
 
 class UpdatableFleet(Fleet):
-    """Updates take turns, and each runs to its end even if its caller is cancelled."""
+    """Updates run one at a time, and each runs to its end even if its caller is cancelled."""
 
     def __init__(self, *, check_interval: float, on_version: Callable[[int], None] | None) -> None:
         super().__init__(check_interval=check_interval, on_version=on_version)
-        self._turn = asyncio.Lock()
+        self._update_lock = asyncio.Lock()
 
     async def pause(self) -> Update:
         """Hold new requests, and return once every engine that answers is quiet."""
-        return await self._in_turn(self._pause)
+        return await self._alone(self._pause)
 
     async def resume(self, version: int) -> Update:
         """End a pause in which the weights of `version` were sent to the engines. Without a pause, none is labelled."""
-        return await self._in_turn(lambda: self._resume(version))
+        return await self._alone(lambda: self._resume(version))
 
     async def load(self, model_path: str, version: int) -> Update:
         """Pause, have every engine load the checkpoint, and resume. If none can, the version and the pause stay.
 
         A truncated or mismatched checkpoint kills SGLang. So one engine loads it before the others may.
         """
-        return await self._in_turn(lambda: self._load(model_path, version))
+        return await self._alone(lambda: self._load(model_path, version))
 
     async def close(self) -> None:
-        async with self._turn:
+        async with self._update_lock:
             await super().close()
 
-    async def _in_turn(self, update: Callable[[], Awaitable[Update]]) -> Update:
+    async def _alone(self, update: Callable[[], Awaitable[Update]]) -> Update:
         async def run() -> Update:
-            async with self._turn:
+            async with self._update_lock:
                 return await update()
 
         return await asyncio.shield(run())

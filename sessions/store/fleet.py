@@ -24,7 +24,7 @@ def engines(db: Connection) -> dict[str, str]:
     return dict(db.execute("SELECT id, url FROM engines ORDER BY added_at, id").fetchall())
 
 
-def take_turn(db: Connection, process: int) -> bool:
+def claim_updates(db: Connection, process: int) -> bool:
     """Become the one process that may change the engines' weights, unless another that is alive is."""
     (updater,) = db.execute("SELECT updater FROM service").fetchone()
     if updater not in (None, process) and updater in processes.roll_call(db):
@@ -33,7 +33,7 @@ def take_turn(db: Connection, process: int) -> bool:
     return True
 
 
-def end_turn(db: Connection, process: int) -> None:
+def release_updates(db: Connection, process: int) -> None:
     db.execute("UPDATE service SET updater = NULL WHERE updater = ?", (process,))
 
 
