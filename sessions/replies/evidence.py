@@ -9,7 +9,7 @@ from sessions.messages import Frame, Message, Tool, ToolCall
 from sessions.prompts.renderer import Renderer
 from sessions.replies.calls import read_calls
 from sessions.replies.layout import ReplyFormat
-from sessions.replies.splitter import Piece, Splitter
+from sessions.replies.splitter import Segment, Splitter
 
 _ARGUMENTS = {"city": "New York", "days": 3}
 _TOOL = Tool(
@@ -65,13 +65,13 @@ class Evidence:
     def score(self, format: ReplyFormat) -> Score:
         calls = [
             (call.name, json.loads(call.arguments))
-            for region, _, text in _pieces(format, self._call)
+            for region, _, text in _segments(format, self._call)
             if text and region.call_template
             for call in read_calls(text, region.call_template, (_TOOL,))
         ]
-        answer = _pieces(format, self._answer)
+        answer = _segments(format, self._answer)
         content, reasoning = (
-            "".join(piece.text for piece in answer if piece.region.kind == kind).strip()
+            "".join(segment.text for segment in answer if segment.region.kind == kind).strip()
             for kind in ("content", "reasoning")
         )
         return Score(
@@ -89,5 +89,5 @@ def _attempt(renderer: Renderer, frame: Frame, reply: Message) -> Written:
         return Written("", "", "")
 
 
-def _pieces(format: ReplyFormat, reply: Written) -> list[Piece]:
+def _segments(format: ReplyFormat, reply: Written) -> list[Segment]:
     return Splitter(format.with_calls, format.prefill(reply.prompt)).finish(reply.text, reply.stop_token)

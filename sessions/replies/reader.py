@@ -14,7 +14,7 @@ from sessions.messages import Demands, Frame, Message, ToolCall
 from sessions.prompts.vocabulary import Vocabulary
 from sessions.replies.calls import read_calls
 from sessions.replies.layout import ReplyFormat
-from sessions.replies.splitter import Piece, Splitter
+from sessions.replies.splitter import Segment, Splitter
 from sessions.replies.stops import StopStrings
 
 _PROMPT_TAIL = 32
@@ -87,9 +87,9 @@ class ReplyReader:
         self.message = Message("assistant", "".join(self._content), "".join(self._reasoning), tuple(self._calls))
         return deltas
 
-    def _read(self, pieces: list[Piece]) -> list[Delta]:
+    def _read(self, segments: list[Segment]) -> list[Delta]:
         deltas = []
-        for region, text, call in pieces:
+        for region, text, call in segments:
             if region.kind == "reasoning":
                 self._reasoning.append(text)
                 deltas.append(Delta(reasoning=text))

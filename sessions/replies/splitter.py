@@ -14,7 +14,7 @@ _LOOKBEHIND = 16
 _SHORT_WAIT = 64
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     region: Region
     text: str
     """As sampled. For a call, all of it with its delimiters."""
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 class Splitter:
     def __init__(self, outermost: Region, prefill: str) -> None:
-        """`prefill` is what the prompt wrote of the reply. It can open a region, but is in no piece."""
+        """`prefill` is what the prompt wrote of the reply. It can open a region, but is in no segment."""
         self._region = outermost
         self._buffer = prefill
         self._position = 0
@@ -32,31 +32,31 @@ class Splitter:
         self._wait_until = 0
         self._call: list[str] = []
 
-    def feed(self, text: str) -> list[Piece]:
+    def feed(self, text: str) -> list[Segment]:
         self._buffer += text
         if len(self._buffer) < self._wait_until:
             return []
-        pieces: list[Piece] = []
-        self._advance(pieces, final=False)
+        segments: list[Segment] = []
+        self._advance(segments, final=False)
         self._forget()
-        return pieces
+        return segments
 
-    def finish(self, text: str, stop_token: str) -> list[Piece]:
-        """Takes the last of the text. The stop token can close a call, but is in no piece."""
+    def finish(self, text: str, stop_token: str) -> list[Segment]:
+        """Takes the last of the text. The stop token can close a call, but is in no segment."""
         self._buffer += text
-        pieces: list[Piece] = []
-        self._advance(pieces, final=True)
+        segments: list[Segment] = []
+        self._advance(segments, final=True)
         if self._region.kind == "call":
-            pieces.append(self._last_call("".join(self._call), stop_token))
-        return pieces
+            segments.append(self._last_call("".join(self._call), stop_token))
+        return segments
 
-    def _last_call(self, text: str, stop_token: str) -> Piece:
+    def _last_call(self, text: str, stop_token: str) -> Segment:
         for match in self._region.delimiter.finditer(text + stop_token, max(len(text) - _LOOKBEHIND, 0)):
             if match.end() > len(text) and self._target(match) is not self._region:
-                return Piece(self._region, text, text[: match.start()])
-        return Piece(self._region, text)
+                return Segment(self._region, text, text[: match.start()])
+        return Segment(self._region, text)
 
-    def _advance(self, pieces: list[Piece], *, final: bool) -> None:
+    def _advance(self, segments: list[Segment], *, final: bool) -> None:
         buffer = self._buffer
         undecided: dict[Region, int] = {}
         searched_from = self._position
@@ -69,10 +69,10 @@ class Splitter:
                 limit = undecided[region] = partial.start() if partial else len(buffer)
             match = region.delimiter.search(buffer, searched_from) if searched_from <= len(buffer) else None
             if match is None or match.start() >= limit:
-                return self._take(pieces, min(limit, len(buffer)))
+                return self._take(segments, min(limit, len(buffer)))
             if not final and buffer[match.end() : match.end() + 2] in ("", "\n"):
-                return self._take(pieces, match.start())  # It may rest on a `$` or a `\Z`.
-            self._cross(pieces, match)
+                return self._take(segments, match.start())  # It may rest on a `$` or a `\Z`.
+            self._cross(segments, match)
             # Delimiters that are all empty would lead in a circle.
             stalls = stalls + 1 if match.end() == searched_from else 0
             searched_from = match.end() + (stalls > 2)
@@ -80,24 +80,24 @@ class Splitter:
     def _target(self, match: regex.Match[str]) -> Region:
         return self._region.exits[match.lastgroup or ""]
 
-    def _cross(self, pieces: list[Piece], match: regex.Match[str]) -> None:
+    def _cross(self, segments: list[Segment], match: regex.Match[str]) -> None:
         source, target = self._region, self._target(match)
-        self._take(pieces, match.start())
+        self._take(segments, match.start())
         if target.kind == "call":
             self._call.append(match[0])
         elif source.kind == "call":
             call = "".join(self._call)
-            pieces.append(Piece(source, call + match[0], call))
+            segments.append(Segment(source, call + match[0], call))
             self._call = []
         self._region, self._position = target, match.end()
 
-    def _take(self, pieces: list[Piece], end: int) -> None:
+    def _take(self, segments: list[Segment], end: int) -> None:
         text = self._buffer[max(self._position, self._sampled_from) : end]
         self._position = end
         if self._region.kind == "call":
             self._call.append(text)
         elif text and self._region.kind:
-            pieces.append(Piece(self._region, text))
+            segments.append(Segment(self._region, text))
 
     def _forget(self) -> None:
         if (spent := self._position - _LOOKBEHIND) > 0:
