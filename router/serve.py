@@ -126,7 +126,7 @@ async def serve(options: ServeOptions, model: Model, listener: socket.socket, re
         server = Server(service)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, server.handle_exit, number, None)
-        # All that exists now lives as long as the process, so the collector need never walk it again.
+        # All that exists now lives as long as the process, so the garbage collector need never walk it again.
         gc.freeze()
         ready()
         await server.serve([listener])

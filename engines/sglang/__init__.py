@@ -1,4 +1,4 @@
-"""A SGLang server as an engine, through its native HTTP API."""
+"""An SGLang server as an engine, through its native HTTP API."""
 
 from engines.sglang.engine import SGLangEngine
 
