@@ -51,7 +51,3 @@ class Backend(Protocol):
 
 def nearly_full(folder: Path) -> bool:
     return shutil.disk_usage(folder).free < RESERVE
-
-
-def marks(values: Sequence[object]) -> str:
-    return ", ".join("?" * len(values))

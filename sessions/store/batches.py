@@ -7,8 +7,8 @@ import msgspec
 from sessions.errors import Conflict, NotFound
 from sessions.samples import Layout, Sample, lay_out, padding_from
 from sessions.store import layouts, rollouts, sessions
-from sessions.store.backend import Connection, marks
-from sessions.store.statements import slices
+from sessions.store.backend import Connection
+from sessions.store.statements import placeholders, slices
 from sessions.training.advantages import trained
 from sessions.training.filters import Cause
 from sessions.training.metrics import Metrics
@@ -124,7 +124,7 @@ def _sources(db: Connection, batch: Batch) -> list[_Source]:
     sources = []
     for some in slices(usable.fetchall(), _KEYS_PER_QUERY):
         keys = [key for key, _ in some]
-        rows = db.execute(f"SELECT session, layout FROM rollouts WHERE group_key IN ({marks(keys)})", keys)
+        rows = db.execute(f"SELECT session, layout FROM rollouts WHERE group_key IN ({placeholders(keys)})", keys)
         found = {session: layouts.decode(layout) for session, layout in rows}
         for group in rollouts.read(db, some):
             sources += [

@@ -8,8 +8,8 @@ import numpy as np
 from sessions.errors import NotFound
 from sessions.session import Session, State
 from sessions.store import sessions
-from sessions.store.backend import Connection, marks
-from sessions.store.statements import slices
+from sessions.store.backend import Connection
+from sessions.store.statements import placeholders, slices
 from sessions.turns import Ints
 
 Order = Literal["newest", "highest", "lowest"]
@@ -112,7 +112,7 @@ def outline(db: Connection, session: int) -> Iterator[tuple[int, int | None, int
 def exchanges(db: Connection, session: int, numbers: Sequence[int]) -> Iterator[bytes]:
     """`numbers` rise, as they do along a branch."""
     for some in slices(numbers, 256):
-        query = f"SELECT exchange FROM turns WHERE session = ? AND number IN ({marks(some)}) ORDER BY number"
+        query = f"SELECT exchange FROM turns WHERE session = ? AND number IN ({placeholders(some)}) ORDER BY number"
         yield from (exchange for (exchange,) in db.execute(query, (session, *some)))
 
 

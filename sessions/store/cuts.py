@@ -13,8 +13,9 @@ from typing import NamedTuple
 import msgspec
 
 from sessions.store import batches, queues, rollouts
-from sessions.store.backend import Connection, marks
+from sessions.store.backend import Connection
 from sessions.store.queues import Queue
+from sessions.store.statements import placeholders
 from sessions.training.filters import CAUSES, Cause, Standing, cause_of, sort_out
 from sessions.training.metrics import Metrics, Seen, before_filters, of_training
 from sessions.training.orders import BatchRules
@@ -96,7 +97,9 @@ def settle(db: Connection, queue: int | None = None) -> bool:
         by_cause[cause_of(standing, batch.rules, batch.version)][row[0]] = standing
     for cause, standings in by_cause.items():
         keys = list(standings)
-        db.execute(f"UPDATE groups SET batch = ?, cause = ? WHERE key IN ({marks(keys)})", (batch.key, cause, *keys))
+        db.execute(
+            f"UPDATE groups SET batch = ?, cause = ? WHERE key IN ({placeholders(keys)})", (batch.key, cause, *keys)
+        )
         queues.note_taken(db, batch.queue, cause, Counter(standings.values()))
     if rows[-1][0] == batch.last_group:
         db.execute("UPDATE batches SET settled = 1 WHERE key = ?", (batch.key,))

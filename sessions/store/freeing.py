@@ -9,7 +9,8 @@ from itertools import accumulate
 
 from sessions.samples import CAPTURES
 from sessions.store import receipts, sessions
-from sessions.store.backend import Connection, marks
+from sessions.store.backend import Connection
+from sessions.store.statements import placeholders
 
 SESSIONS_PER_STEP = 64
 _GROUPS_PER_STEP = 64
@@ -43,7 +44,7 @@ def _free_queue(db: Connection, queue: int) -> list[str]:
     if groups := _group_keys(db, "queue = ? AND arrival IS NULL", queue) or _group_keys(db, "queue = ?", queue):
         emptied, were_open = _empty(db, groups)
         if emptied:
-            db.execute(f"DELETE FROM groups WHERE key IN ({marks(groups)})", groups)
+            db.execute(f"DELETE FROM groups WHERE key IN ({placeholders(groups)})", groups)
         return were_open
     for table in ("batches", "census"):
         some = f"SELECT key FROM {table} WHERE queue = ? LIMIT ?"
@@ -65,12 +66,12 @@ def _empty(db: Connection, groups: Sequence[int]) -> tuple[bool, list[str]]:
         receipts.issue(db, [session for session in members if session.state != "open"])
         keys = [session.key for session in members]
         db.execute(
-            f"DELETE FROM rollouts WHERE group_key IN ({marks(groups)}) AND session IN ({marks(keys)})",
+            f"DELETE FROM rollouts WHERE group_key IN ({placeholders(groups)}) AND session IN ({placeholders(keys)})",
             (*groups, *keys),
         )
         sessions.remove(db, keys)
     if emptied := len(members) < SESSIONS_PER_STEP:
-        db.execute(f"DELETE FROM rosters WHERE group_key IN ({marks(groups)})", groups)
+        db.execute(f"DELETE FROM rosters WHERE group_key IN ({placeholders(groups)})", groups)
     return emptied, [session.id for session in members if session.state == "open"]
 
 
@@ -80,7 +81,7 @@ def free_turns(db: Connection) -> bool:
     if not (keys := [key for (key,) in rows]):
         return False
     turns = db.execute(
-        f"""SELECT session, number, {_TURN_BYTES} FROM turns WHERE session IN ({marks(keys)})
+        f"""SELECT session, number, {_TURN_BYTES} FROM turns WHERE session IN ({placeholders(keys)})
             ORDER BY session, number LIMIT ?""",
         (*keys, _ROWS_PER_STEP),
     ).fetchall()
@@ -91,5 +92,5 @@ def free_turns(db: Connection) -> bool:
         keys = [key for key in keys if key < last]
     if keys:
         for table in ("turns", "orphans"):
-            db.execute(f"DELETE FROM {table} WHERE session IN ({marks(keys)})", keys)
+            db.execute(f"DELETE FROM {table} WHERE session IN ({placeholders(keys)})", keys)
     return True

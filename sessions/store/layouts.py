@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 
 from sessions.samples import SHAPE, Capture, Layout, Leaf
-from sessions.store.backend import Connection, marks
-from sessions.store.statements import slices
+from sessions.store.backend import Connection
+from sessions.store.statements import placeholders, slices
 from sessions.turns import FinishReason
 
 _SELECT = f"""SELECT parent, truncated, captures, context_size + sampled_size, {", ".join(SHAPE.names or ())}
@@ -46,6 +46,7 @@ def _finish_reasons(db: Connection, session: int, numbers: Sequence[int]) -> dic
         number: _decode_ending(exchange).finish_reason
         for some in slices(numbers, 64)
         for number, exchange in db.execute(
-            f"SELECT number, exchange FROM turns WHERE session = ? AND number IN ({marks(some)})", (session, *some)
+            f"SELECT number, exchange FROM turns WHERE session = ? AND number IN ({placeholders(some)})",
+            (session, *some),
         )
     }

@@ -7,7 +7,8 @@ that joins others, or that leaves in good order, causes none.
 
 import time
 
-from sessions.store.backend import Connection, marks
+from sessions.store.backend import Connection
+from sessions.store.statements import placeholders
 
 
 def join(db: Connection, key: int) -> None:
@@ -30,7 +31,7 @@ def roll_call(db: Connection) -> list[int]:
     """Strike out the processes that were lost, and give the keys of the rest."""
     keys = [key for (key,) in db.execute("SELECT key FROM processes").fetchall()]
     if lost := db.unheld(keys):
-        db.execute(f"DELETE FROM processes WHERE key IN ({marks(lost)})", lost)
+        db.execute(f"DELETE FROM processes WHERE key IN ({placeholders(lost)})", lost)
         _note_loss(db)
     return [key for key in keys if key not in lost]
 

@@ -7,7 +7,8 @@ themselves, which no batch can reach. Deleting a queue only takes its name and m
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from sessions.store.backend import Connection, marks
+from sessions.store.backend import Connection
+from sessions.store.statements import placeholders
 from sessions.training.filters import CAUSES, Cause, Drops, Standing
 
 STANDING = ", ".join(Standing._fields)
@@ -61,7 +62,7 @@ def reset(db: Connection, name: str) -> None:
 def note_ready(db: Connection, key: int, standing: Standing) -> int:
     """Count a group that has become ready, and give its place among the arrivals."""
     db.execute(
-        f"""INSERT INTO census (queue, {STANDING}, count) VALUES (?, {marks(standing)}, 1)
+        f"""INSERT INTO census (queue, {STANDING}, count) VALUES (?, {placeholders(standing)}, 1)
             ON CONFLICT (queue, {STANDING}) DO UPDATE SET count = census.count + 1""",
         (key, *standing),
     )

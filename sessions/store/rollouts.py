@@ -9,7 +9,8 @@ import numpy as np
 from sessions.samples import SHAPE
 from sessions.session import Session
 from sessions.store import layouts, queues
-from sessions.store.backend import Connection, marks
+from sessions.store.backend import Connection
+from sessions.store.statements import placeholders
 from sessions.training.filters import Standing
 from sessions.training.groups import Group, Rollout
 
@@ -28,7 +29,7 @@ def note_end(db: Connection, session: Session) -> None:
         [group] = read(db, [(key, size)])
         standing = Standing.of(group)
         db.execute(
-            f"UPDATE groups SET (arrival, {queues.STANDING}) = (?, {marks(standing)}) WHERE key = ?",
+            f"UPDATE groups SET (arrival, {queues.STANDING}) = (?, {placeholders(standing)}) WHERE key = ?",
             (queues.note_ready(db, queue, standing), *standing, key),
         )
 
@@ -49,7 +50,7 @@ def _sum_up(db: Connection, group: int, session: Session, reward: float) -> None
         components=msgspec.json.encode(components).decode() if components else None,
     )
     db.execute(
-        f"INSERT INTO rollouts (group_key, {_COLUMNS}, layout) VALUES (?, {marks(rollout)}, ?)",
+        f"INSERT INTO rollouts (group_key, {_COLUMNS}, layout) VALUES (?, {placeholders(rollout)}, ?)",
         (group, *rollout, layouts.encode(layout)),
     )
 
@@ -60,7 +61,7 @@ def read(db: Connection, groups: Iterable[tuple[int, int]]) -> Iterator[Group]:
     while sizes := dict(islice(remaining, _GROUPS_PER_QUERY)):
         found: dict[int, list[Rollout]] = {key: [] for key in sizes}
         keys = list(sizes)
-        query = f"SELECT group_key, {_COLUMNS} FROM rollouts WHERE group_key IN ({marks(keys)})"
+        query = f"SELECT group_key, {_COLUMNS} FROM rollouts WHERE group_key IN ({placeholders(keys)})"
         for row in db.execute(query, keys):
             found[row[0]].append(Rollout._make(row[1:]))
         yield from (Group(size, sorted(found[key])) for key, size in sizes.items())

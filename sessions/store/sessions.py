@@ -7,7 +7,8 @@ from typing import Any
 from sessions.errors import Conflict, Forbidden, NotFound
 from sessions.session import LastCall, Outcome, Session, Settings, State, failure_of, new_session_id
 from sessions.store import doubts, processes, receipts, rollouts
-from sessions.store.backend import Connection, marks
+from sessions.store.backend import Connection
+from sessions.store.statements import placeholders
 
 _SELECT = """SELECT s.key, s.id, COALESCE(s.settings, r.settings), s.created_at, state, turn_count, last_call, outcome,
                     failure, finished_at, g.id, prompt_id
@@ -68,11 +69,11 @@ def get(db: Connection, id: str) -> Session:
 
 
 def with_keys(db: Connection, keys: Sequence[int]) -> list[Session]:
-    return _where(db, f"s.key IN ({marks(keys)})", *keys)
+    return _where(db, f"s.key IN ({placeholders(keys)})", *keys)
 
 
 def in_groups(db: Connection, groups: Sequence[int], limit: int) -> list[Session]:
-    return _where(db, f"s.group_key IN ({marks(groups)}) LIMIT ?", *groups, limit)
+    return _where(db, f"s.group_key IN ({placeholders(groups)}) LIMIT ?", *groups, limit)
 
 
 def page(db: Connection, state: State | None, after: int, limit: int, id_prefix: str = "") -> list[Session]:
@@ -137,17 +138,18 @@ def delete(db: Connection, id: str) -> None:
 
 def remove(db: Connection, keys: Sequence[int]) -> None:
     """Their turns may be gigabytes, and are left for `freeing`."""
-    db.execute(f"INSERT INTO orphans SELECT key FROM sessions WHERE key IN ({marks(keys)}) AND turn_count > 0", keys)
-    db.execute(f"DELETE FROM sessions WHERE key IN ({marks(keys)})", keys)
+    chosen = f"FROM sessions WHERE key IN ({placeholders(keys)})"
+    db.execute(f"INSERT INTO orphans SELECT key {chosen} AND turn_count > 0", keys)
+    db.execute(f"DELETE {chosen}", keys)
 
 
 def keep_active(db: Connection, ids: Sequence[str]) -> None:
-    db.execute(f"UPDATE sessions SET active_at = (SELECT clock FROM service) WHERE id IN ({marks(ids)})", ids)
+    db.execute(f"UPDATE sessions SET active_at = (SELECT clock FROM service) WHERE id IN ({placeholders(ids)})", ids)
 
 
 def ended(db: Connection, ids: Sequence[str]) -> dict[str, State | None]:
     """The state of each of these sessions that is not open, or None for one that is gone."""
-    states = dict(db.execute(f"SELECT id, state FROM sessions WHERE id IN ({marks(ids)})", ids).fetchall())
+    states = dict(db.execute(f"SELECT id, state FROM sessions WHERE id IN ({placeholders(ids)})", ids).fetchall())
     return {id: states.get(id) for id in ids if states.get(id) != "open"}
 
 
@@ -160,7 +162,7 @@ def idle(db: Connection, seconds: float) -> list[str]:
 
 def expire(db: Connection, ids: Sequence[str], seconds: float) -> list[Session]:
     """Fail those of the sessions that are still idle."""
-    expired = _where(db, f"s.id IN ({marks(ids)}) AND {_IDLE}", *ids, seconds)
+    expired = _where(db, f"s.id IN ({placeholders(ids)}) AND {_IDLE}", *ids, seconds)
     for session in expired:
         _end(db, session, None, "it was left idle for longer than the idle timeout")
     return expired

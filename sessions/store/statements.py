@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from sessions.store.backend import marks
-
 Item = TypeVar("Item")
 
 
@@ -12,6 +10,10 @@ def slices(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
+def placeholders(parameters: Sequence[object]) -> str:
+    return ", ".join("?" * len(parameters))
+
+
 def values(rows: Sequence[Sequence[object]]) -> tuple[str, list[object]]:
     """A VALUES clause of at least one row, and its parameters."""
-    return "VALUES " + ", ".join([f"({marks(rows[0])})"] * len(rows)), [value for row in rows for value in row]
+    return "VALUES " + ", ".join([f"({placeholders(rows[0])})"] * len(rows)), [value for row in rows for value in row]

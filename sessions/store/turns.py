@@ -10,8 +10,8 @@ import numpy as np
 from sessions.samples import CAPTURES, Capture
 from sessions.session import Session
 from sessions.store import sessions
-from sessions.store.backend import Connection, marks
-from sessions.store.statements import slices, values
+from sessions.store.backend import Connection
+from sessions.store.statements import placeholders, slices, values
 from sessions.turns import Exchange, Ints, Trace, Turn
 
 _encode_exchange = msgspec.json.Encoder().encode
@@ -109,7 +109,7 @@ def _claim(db: Connection, wanted: Counter[int]) -> dict[int, int]:
         for keys in slices([key for key in wanted if wanted[key] == count], _ROWS_PER_INSERT):
             claimed = db.execute(
                 f"""UPDATE sessions SET turn_count = turn_count + ?, {sessions.NOTE_CALL}
-                    WHERE key IN ({marks(keys)}) AND finished_at IS NULL RETURNING key, turn_count""",
+                    WHERE key IN ({placeholders(keys)}) AND finished_at IS NULL RETURNING key, turn_count""",
                 (count, "answered", *keys),
             )
             firsts.update({key: total - count for key, total in claimed.fetchall()})
