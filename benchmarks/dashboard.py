@@ -1,4 +1,4 @@
-"""What the dashboard costs on a large store: python -m tests.router.dashboard.measure MODEL_DIR CHROMIUM"""
+"""What the dashboard costs on a large store: python -m benchmarks.dashboard MODEL_DIR CHROMIUM"""
 
 import asyncio
 import sys
