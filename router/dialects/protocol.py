@@ -94,4 +94,4 @@ class Dialect:
     """Read a body, for the model of the given name. Raises `Invalid`."""
     error_body: Callable[[Problem], bytes]
     failed_streams: frozenset[str] = frozenset()
-    """The codes of the refusals that Codex, when it asks for a stream, gets as a stream that fails, not as an HTTP error."""
+    """The codes of the refusals that Codex gets as a stream that fails, not as an HTTP error, if it asks for one."""

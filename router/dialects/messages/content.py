@@ -1,5 +1,6 @@
 """Content blocks as messages. A reply's blocks fold back into one message, and each tool result is one of its own."""
 
+from itertools import groupby
 from typing import Literal
 
 from msgspec import Struct
@@ -7,8 +8,6 @@ from msgspec import Struct
 from router.dialects.reading import arguments_text, missing, unsupported_type
 from sessions.errors import Invalid
 from sessions.messages import JsonObject, Message, ToolCall
-
-_NO_REPLY = Message("assistant")
 
 
 class ContentBlock(Struct, gc=False):
@@ -31,16 +30,16 @@ class InputMessage(Struct, gc=False):
 
 def messages_of(given: list[InputMessage]) -> list[Message]:
     messages: list[Message] = []
-    for message in given:
-        role, content = message.role, message.content
+    for role, run in groupby(given, lambda message: message.role):
         if role == "assistant":
             # As at Anthropic, assistant messages in a row are one.
-            earlier = messages.pop() if messages and messages[-1].role == role else _NO_REPLY
-            messages.append(_reply(earlier, [ContentBlock("text", content)] if isinstance(content, str) else content))
-        elif role == "user" and content and isinstance(content, list):
-            _add_user_blocks(messages, content)
-        else:
-            messages.append(Message(role, text_of(content, "messages")))
+            messages.append(_reply([block for message in run for block in _blocks(message.content)]))
+            continue
+        for message in run:
+            if role == "user" and message.content and isinstance(message.content, list):
+                _add_user_blocks(messages, message.content)
+            else:
+                messages.append(Message(role, text_of(message.content, "messages")))
     return messages
 
 
@@ -62,18 +61,22 @@ def _add_user_blocks(messages: list[Message], blocks: list[ContentBlock]) -> Non
         messages.append(Message("user", text_of(texts, "messages")))
 
 
-def _reply(earlier: Message, blocks: list[ContentBlock]) -> Message:
-    content, reasoning, calls = earlier.content, earlier.reasoning, [*earlier.tool_calls]
+def _blocks(content: str | list[ContentBlock]) -> list[ContentBlock]:
+    return [ContentBlock("text", content)] if isinstance(content, str) else content
+
+
+def _reply(blocks: list[ContentBlock]) -> Message:
+    content, reasoning, calls = list[str](), list[str](), list[ToolCall]()
     for block in blocks:
         if block.type == "tool_use":
             if block.name is None:
                 raise missing("A block of type `tool_use`", "name", "messages")
             calls.append(ToolCall(block.id or "", block.name, arguments_text(block.input)))
         elif block.type == "thinking":
-            reasoning += block.thinking or ""
+            reasoning.append(block.thinking or "")
         elif block.type != "redacted_thinking":
-            content += _text(block, "messages")
-    return Message("assistant", content, reasoning, tuple(calls))
+            content.append(_text(block, "messages"))
+    return Message("assistant", "".join(content), "".join(reasoning), tuple(calls))
 
 
 def _text(block: ContentBlock, param: str) -> str:

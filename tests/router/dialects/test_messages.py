@@ -92,6 +92,15 @@ async def test_requests_shaped_as_claude_codes_make_one_sample(session, fake):
     assert len(await session.samples()) == 1
 
 
+async def test_assistant_messages_in_a_row_are_one(session):
+    use = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    run = [assistant("One, "), assistant([{"type": "thinking", "thinking": "Hmm."}, text("two.")]), assistant([use])]
+    ok(await session.router.http.post(f"{session.path}/v1/messages", json={"messages": [*HI, *run, *HI, *HI]}))
+    [turn] = (await session.inspect())["turns"]
+    _, reply, _, _ = turn["messages"]
+    assert (reply["content"], reply["reasoning_content"], len(reply["tool_calls"])) == ("One, two.", "Hmm.", 1)
+
+
 async def test_thinking_switches_the_templates_reasoning(router, fake):
     off, on = {"type": "disabled"}, {"type": "enabled", "budget_tokens": 1024}
     session = await router.session(chat_template_kwargs={"enable_thinking": False})
