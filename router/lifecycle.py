@@ -24,6 +24,7 @@ def admit(service: Service, settings: Settings, temperature: float | None) -> tu
     """The settings to store for a new session, with `temperature` registered if it trains and gives none."""
     if settings.temperature is None and temperature is not None and not settings.evaluation:
         settings = settings.model_copy(update={"temperature": temperature})
+    service.model.renderer.check_arguments(settings.chat_template_kwargs or {})
     sampling = resolve(settings, Asked(), mask_limit=service.limits.mask_size)
     if service.database.backend.nearly_full():
         raise Unavailable(

@@ -36,6 +36,7 @@ class Renderer:
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
         template = Template(checkpoint, vocabulary)
         self.vocabulary = vocabulary
+        self.check_arguments = template.check_arguments
         self.habits = find_habits(template)
         self._writer = Writer(template, self.habits)
         self._plain_writer = Writer(Template(checkpoint, vocabulary, marked=False), self.habits)

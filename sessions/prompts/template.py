@@ -34,14 +34,17 @@ class Template:
             starts = {rf"{re.escape(text[0])}(?={re.escape(text[1:2])}|\s*\Z)" for text in texts}
             self._beginnings = re.compile("|".join(starts))
 
-    def render(
-        self, messages: Sequence[JsonObject], tools: Sequence[JsonObject], arguments: JsonObject, generation: bool
-    ) -> str:
+    def check_arguments(self, arguments: JsonObject) -> None:
         if taken := self._reserved.intersection(arguments):
             raise Invalid(
                 f"chat_template_kwargs cannot set {', '.join(sorted(taken))}: the router does.",
                 param="chat_template_kwargs",
             )
+
+    def render(
+        self, messages: Sequence[JsonObject], tools: Sequence[JsonObject], arguments: JsonObject, generation: bool
+    ) -> str:
+        self.check_arguments(arguments)
         given = {"documents": None, **arguments, "messages": messages, "tools": tools or None}
         try:
             given = self._wedged(given) if self._assembled else given
