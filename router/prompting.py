@@ -3,6 +3,9 @@
 import asyncio
 from dataclasses import dataclass
 
+import msgspec
+from msgspec.structs import replace
+
 from engines.protocol import Limits
 from router.dialects.protocol import ChatRequest
 from router.model import Model
@@ -16,9 +19,9 @@ from sessions.session import Settings
 from sessions.tree import Draft, Tree
 from sessions.turns import Ints, Turn
 
-# Less than this many characters take about as long to tokenize as to hand to a thread and back a few times.
-_INLINE_CHARACTERS = 32_000
-_CHARACTERS_PER_MESSAGE = 100
+# Less than this many bytes take about as long to tokenize as to hand to a thread and back a few times.
+_INLINE_BYTES = 32_000
+_BYTES_PER_MESSAGE = 70
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,7 @@ def place(model: Model, settings: Settings, tree: Tree, frame: Frame, messages: 
     if settings.chat_template_kwargs:
         frame = Frame(frame.tools, settings.chat_template_kwargs | frame.template_kwargs)
     if settings.earlier_reasoning == "template":
+        _check_frame(frame)
         return match_as_template(tree, frame, messages, model.renderer.dropped_reasoning)
     return tree.match(frame, messages)
 
@@ -73,15 +77,18 @@ def grammar_for(model: Model, frame: Frame, demands: Demands, prompt: Ints) -> s
     return reply_grammar(model.reply_format, model.vocabulary, frame=frame, demands=demands, prompt=prompt)
 
 
+def stop_tokens_for(model: Model, demands: Demands) -> tuple[int, ...]:
+    """A grammar holds back only EOS until its form is complete. The template's other stop tokens are text to it."""
+    forced = demands.tool_choice == "required" or demands.json_schema is not None
+    return model.checkpoint.stop_tokens if forced else model.renderer.stop_tokens
+
+
 async def render(model: Model, draft: Draft, messages: tuple[Message, ...], window: Window | None) -> Ints:
     """The tokens that the draft adds to its path."""
-    characters = sum(map(_characters, draft.messages))
     if window is not None:
         # Text that cannot possibly fit is refused without being tokenized.
-        window.room_after(characters // model.longest_token)
-    if characters + _CHARACTERS_PER_MESSAGE * len(draft.messages) < _INLINE_CHARACTERS and (
-        draft.path or len(draft.frame.tools) < 8
-    ):
+        window.room_after(sum(map(_characters, draft.messages)) // model.longest_token)
+    if _is_small(draft):
         return _render(model, draft, messages)
     return await asyncio.to_thread(_render, model, draft, messages)
 
@@ -90,11 +97,24 @@ def _characters(message: Message) -> int:
     return len(message.content) + sum(len(call.arguments) for call in message.tool_calls)
 
 
+def _is_small(draft: Draft) -> bool:
+    """Any field of a message can be long, and so can the frame, which a branch's first prompt spells out."""
+    if not draft.path and len(draft.frame.tools) >= 8:
+        return False
+    try:
+        size = len(msgspec.json.encode(draft.messages if draft.path else (draft.frame, draft.messages)))
+    except RecursionError:
+        return False
+    return size + _BYTES_PER_MESSAGE * len(draft.messages) < _INLINE_BYTES
+
+
 def _render(model: Model, draft: Draft, messages: tuple[Message, ...]) -> Ints:
     if not draft.path:
         _check_frame(draft.frame)
         return model.renderer.opening(draft.frame, draft.messages)
-    history = messages[: len(messages) - len(draft.messages)]
+    *history, echo = messages[: len(messages) - len(draft.messages)]
+    # The echo may have lost the reply's reasoning, but its call IDs are the ones that the results name.
+    history.append(replace(draft.path[-1].exchange.reply, tool_calls=echo.tool_calls))
     # The branch's own frame, which may list the same tools in another order.
     frame = draft.path[0].exchange.frame or draft.frame
     return model.renderer.continuation(frame, history, draft.path[-1].sampled, draft.messages)

@@ -12,7 +12,7 @@ from router.cache import OpenSession
 from router.calls import Call
 from router.completions import spell_out
 from router.dialects.protocol import ChatRequest, Step
-from router.prompting import Window, conversation, grammar_for, named_turn, place, render
+from router.prompting import Window, conversation, grammar_for, named_turn, place, render, stop_tokens_for
 from router.service import Service
 from sessions.messages import Message
 from sessions.replies.reader import ReplyReader
@@ -61,7 +61,7 @@ async def take_turn(service: Service, opened: OpenSession, request: ChatRequest,
             logit_bias=sampling.logit_bias,
             masks=sampling.masks,
             stop=request.stop,
-            stop_tokens=model.renderer.stop_tokens + request.stop_tokens,
+            stop_tokens=stop_tokens_for(model, request.demands) + request.stop_tokens,
             grammar=grammar,
             top_logprobs=request.top_logprobs or 0,
             experts_from=first_row if service.options.routed_experts else None,

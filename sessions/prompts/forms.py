@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from sessions.freeform import flaw
 from sessions.messages import JsonObject, Message, Tool, ToolCall
 from sessions.prompts.habits import Habits
 
@@ -31,11 +32,12 @@ def message_forms(messages: Sequence[Message], habits: Habits) -> list[JsonObjec
 
 
 def parsed_arguments(text: str) -> JsonObject | str:
-    """The arguments as an object, or the text itself if it is not one."""
+    """The arguments as an object, or the text itself if it is not one or is too deep to be written out again."""
     try:
-        return msgspec.json.decode(text.strip() or "{}", type=JsonObject)
+        arguments = msgspec.json.decode(text.strip() or "{}", type=JsonObject)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         return text
+    return text if flaw(arguments) else arguments
 
 
 def call_id_form(call_id: str, habits: Habits) -> str:

@@ -220,6 +220,16 @@ class TestOtherTemplates:
         assert (await texts(session))[0].startswith("<think>\nHmm.\n</think>\n\nYes.<|im_end|>")
 
     @pytest.mark.parametrize("model_dir", ["qwen3"], indirect=True)
+    async def test_reasoning_that_was_cut_is_closed_whatever_the_echo_makes_of_it(self, session, fake):
+        fake.replies.append("<think>\nLet me think about all of this for a while")
+        reply = await session.chat(HI, max_tokens=6)
+        for echo in (reply, assistant(""), assistant(f"<think>{reply['reasoning_content']}</think>")):
+            await session.chat([*HI, echo, user("On")])
+        assert [parent for parent, _ in await shape(session)] == [None, 0, 0, 0]
+        [prompt] = {session.router.model.vocabulary.decode(request["input_ids"]) for request in fake.requests[1:]}
+        assert "</think><|im_end|>" in prompt
+
+    @pytest.mark.parametrize("model_dir", ["qwen3"], indirect=True)
     @pytest.mark.parametrize("echoed", [True, False])
     async def test_a_session_can_follow_the_template_and_strip_earlier_reasoning(self, router, fake, echoed):
         session, history = await router.session(earlier_reasoning="template"), [*HI]

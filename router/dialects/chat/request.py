@@ -61,7 +61,7 @@ class ChatTool(Struct):
 
 class AllowedTools(Struct):
     mode: Literal["auto", "required"]
-    tools: list[ChatTool]
+    tools: Annotated[list[ChatTool], Meta(min_length=1)]
 
 
 class ToolChoice(ChatTool):
