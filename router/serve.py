@@ -5,6 +5,7 @@ import gc
 import resource
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from importlib.util import find_spec
@@ -29,6 +30,7 @@ from sessions.store.sqlite import SQLite
 
 # Longer than any client's or proxy's own limit, so that a request never meets a connection that is being closed.
 _KEEP_ALIVE_SECONDS = 3600
+_SWITCH_SECONDS = 0.0002
 _SECONDS_AFTER_DRAIN = 5
 """For the errors of the turns that were cut off to be stored and sent."""
 _STOPPING = Problem(503, "shutting_down", "This router process is stopping. Send the request again.")
@@ -121,7 +123,7 @@ async def _stop(service: Service, housekeeping: asyncio.Task[None]) -> None:
 
 
 async def serve(options: ServeOptions, model: Model, listener: socket.socket, ready: Callable[[], None]) -> None:
-    _tune_process()
+    _tune_process(options)
     async with open_service(options, model) as service:
         server = Server(service)
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -134,9 +136,12 @@ async def serve(options: ServeOptions, model: Model, listener: socket.socket, re
         gc.unfreeze()
 
 
-def _tune_process() -> None:
+def _tune_process(options: ServeOptions) -> None:
     # Each turn in flight holds two sockets, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     gc.set_threshold(50_000, 20, 100)
+    if options.database or options.workers > 1:
+        # After each statement the writer waits this long for a busy event loop, while other processes wait for it.
+        sys.setswitchinterval(_SWITCH_SECONDS)

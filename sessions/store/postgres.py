@@ -29,7 +29,11 @@ STALL_SECONDS = 5
 SILENCE_SECONDS = 15
 """For a process to send anything at all. It writes every second."""
 
-_DEFAULTS = {"connect_timeout": 5, "application_name": "rollout-router", "client_encoding": "UTF8"}
+_DEFAULTS: dict[str, str | int | None] = {
+    "connect_timeout": 5,
+    "application_name": "rollout-router",
+    "client_encoding": "UTF8",
+}
 # Every query is written for an index. A plan that was made while a table was small would go on scanning it.
 _SETTINGS = f"""
     SET enable_seqscan = off; SET jit = off;
