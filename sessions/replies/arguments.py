@@ -1,6 +1,9 @@
 """The grammar of one tool's arguments. Whatever it allows is read back as a value that fits the tool's schema."""
 
 import json
+from collections.abc import Iterator
+
+import msgspec
 
 from sessions.messages import JsonObject
 from sessions.replies import tags
@@ -9,6 +12,7 @@ from sessions.replies.schemas import alternatives, arguments_object, as_list, as
 from sessions.replies.tags import Tag
 
 _MAX_WHITESPACE = 1
+_BYTES_PER_WAY = 100
 _ANY_KEY = tags.pattern("[A-Za-z_][A-Za-z0-9_]{0,63}")
 _SINGLE_QUOTED = tags.pattern(r"""'([^'\\\n\r]|\\['"\\nrt])*'""")
 _PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
@@ -22,6 +26,24 @@ def arguments_tag(parameters: JsonObject | None, pairs: Pairs | None) -> Tag:
     if _takes_nothing(whole):
         return tags.literal("{}")
     return tags.json_value(root if "$ref" in root else {"type": "object", **root}, _MAX_WHITESPACE)
+
+
+def pair_sizes(parameters: JsonObject | None, pairs: Pairs) -> Iterator[int]:
+    """Roughly the bytes that each way to write an argument adds to the tag, which can dwarf the schema."""
+    root = parameters or {}
+    whole, definitions = arguments_object(root), len(msgspec.json.encode(_definitions(root)))
+    properties, required = as_object(whole.get("properties")), as_list(whole.get("required"))
+    copies = 1
+    if pairs.separator:
+        copies += next((index for index, key in enumerate(properties) if key in required), len(properties))
+    for key, schema in [*properties.items(), ("", whole.get("additionalProperties"))]:
+        for choice in alternatives(schema, root):
+            is_text = "const" in choice or (pairs.text and choice.get("type") == "string")
+            yield copies * (_BYTES_PER_WAY + len(key) + len(msgspec.json.encode(choice)) + definitions * (not is_text))
+
+
+def _definitions(root: JsonObject) -> JsonObject:
+    return {key: root[key] for key in ("$defs", "definitions") if key in root}
 
 
 def _takes_nothing(whole: JsonObject) -> bool:
@@ -80,8 +102,7 @@ def _json_spellings(schema: JsonObject, root: JsonObject, pairs: Pairs) -> list[
     python = _python_spellings(schema) if pairs.python else []
     if "const" in schema:
         return [tags.literal(json.dumps(schema["const"], ensure_ascii=False)), *python]
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return [tags.json_value(definitions | schema, _MAX_WHITESPACE), *python]
+    return [tags.json_value(_definitions(root) | schema, _MAX_WHITESPACE), *python]
 
 
 def _python_spellings(schema: JsonObject) -> list[Tag]:

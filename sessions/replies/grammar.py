@@ -1,5 +1,7 @@
 """Turns what a request demands of a reply into an xgrammar structural tag. No demand is ever silently dropped."""
 
+from itertools import accumulate
+
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -8,8 +10,8 @@ from sessions.errors import Invalid
 from sessions.messages import Demands, Frame, Tool
 from sessions.prompts.vocabulary import Vocabulary
 from sessions.replies import tags
-from sessions.replies.arguments import arguments_tag
-from sessions.replies.layout import Calls, Notation, Reasoning, ReplyFormat
+from sessions.replies.arguments import arguments_tag, pair_sizes
+from sessions.replies.layout import Calls, Notation, Pairs, Reasoning, ReplyFormat
 from sessions.replies.reader import prompt_tail
 from sessions.replies.tags import Tag
 
@@ -18,6 +20,7 @@ _BEFORE_JSON = tags.pattern(r"[ \n]{0,2}")
 _CALL_ID = tags.pattern("[A-Za-z0-9]{9}")
 _MAX_WHITESPACE = 12
 """In JSON content: enough to indent it, and too little to loop in."""
+_MAX_BYTES = 8 * 2**20
 
 
 def reply_grammar(
@@ -37,6 +40,8 @@ def reply_grammar(
             param=param,
         )
     notation, reasoning = format.notation, format.reasoning
+    if notation.calls.pairs:
+        _check_size(tools, notation.calls.pairs)
     lead = _reasoning(reasoning, _gap(notation), prompt_tail(vocabulary, prompt)) if reasoning else ""
     reply = tags.sequence(lead, _answer(notation, reasoning, demands, tools))
     return msgspec.json.encode({"type": "structural_tag", "format": reply}).decode()
@@ -63,6 +68,16 @@ def _forcing_parameter(format: ReplyFormat, frame: Frame, demands: Demands, tool
     if demands.tool_choice == "required" or demands.tool_names:
         return "tool_choice"
     return None if demands.parallel_tool_calls else "parallel_tool_calls"
+
+
+def _check_size(tools: tuple[Tool, ...], pairs: Pairs) -> None:
+    sizes = (size for tool in tools for size in pair_sizes(tool.parameters, pairs))
+    if any(total > _MAX_BYTES for total in accumulate(sizes)):
+        raise Invalid(
+            f"The grammar for these tools would be larger than {_MAX_BYTES // 2**20} MiB. "
+            "Simplify their schemas, or allow fewer of them.",
+            param="tools",
+        )
 
 
 def _gap(notation: Notation) -> Tag | str:

@@ -2,7 +2,6 @@
 
 from sessions.messages import JsonObject
 
-_MAX_STEPS = 200
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -30,23 +29,28 @@ def alternatives(schema: object, root: JsonObject) -> list[JsonObject]:
     """The schemas, each of one type or of none, of which a value must satisfy one."""
     found: list[JsonObject] = []
     pending = [schema]
-    for _ in range(_MAX_STEPS):  # References can form a cycle.
-        if not pending:
-            break
+    followed: set[int] = set()  # References can form a cycle.
+    while pending:
         current = as_object(pending.pop())
-        if parts := _parts(current, root):
+        if isinstance(reference := current.get("$ref"), str):
+            if id(target := _target(reference, root)) not in followed:
+                followed.add(id(target))
+                pending.append(target)
+        elif parts := _parts(current):
             pending += reversed(parts)
         else:
             found.append(current)
     return found or [{}]
 
 
-def _parts(schema: JsonObject, root: JsonObject) -> list[object]:
-    if isinstance(reference := schema.get("$ref"), str):
-        target: object = root
-        for step in reference.split("/")[1:]:
-            target = as_object(target).get(step.replace("~1", "/").replace("~0", "~"))
-        return [target]
+def _target(reference: str, root: JsonObject) -> object:
+    target: object = root
+    for step in reference.split("/")[1:]:
+        target = as_object(target).get(step.replace("~1", "/").replace("~0", "~"))
+    return target
+
+
+def _parts(schema: JsonObject) -> list[object]:
     if values := as_list(schema.get("enum")):
         return [{"type": type_name(value), "const": value} for value in values]
     if "const" in schema and "type" not in schema:
@@ -54,7 +58,7 @@ def _parts(schema: JsonObject, root: JsonObject) -> list[object]:
     if schema.get("nullable") is True:
         return [{**schema, "nullable": False}, {"type": "null"}]
     if types := as_list(schema.get("type")):
-        return [{**schema, "type": each} for each in types]
+        return [{**schema, "type": name} for name in _TYPE_NAMES.values() if name in types]
     if len(all_of := as_list(schema.get("allOf"))) == 1:
         return all_of
     return [] if "type" in schema else as_list(schema.get("anyOf") or schema.get("oneOf"))

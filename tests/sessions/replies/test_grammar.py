@@ -149,6 +149,7 @@ def test_reasoning_follows_the_prompt(load):
         ({"$ref": "#/$defs/A", "$defs": {"A": SCHEMA}}, {"n": 2}, {"n": 3}),
         ({"properties": {"a": {"type": "string", "pattern": "^x+$"}}}, {"a": "xx"}, {"a": "y"}),
         ({"properties": {"a": {"type": "string", "maxLength": 2}}}, {"a": "xx"}, {"a": "xxx"}),
+        ({"properties": {"a": {"enum": [f"v{n}" for n in range(250)]}}}, {"a": "v249"}, {"a": "v250"}),
         ({"properties": {"a": {"type": "object"}, "b": {}}}, {"a": {"k": [1]}, "b": "x"}, {"a": 1}),
     ],
 )
@@ -157,6 +158,16 @@ def test_arguments_follow_the_tools_schema(load, template, parameters, good, bad
     grammar = model.grammar(Demands("required"), frame=frame)
     texts = [model.vocabulary.decode(model.sampled(calling(call("f", **each)), frame)[1][:-1]) for each in (good, bad)]
     assert [Judge(model).accepts(grammar, text) for text in texts] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("template", "schema"), [("lfm2_2_5_vl_v2", {"type": "string"}), ("glm4moe", {"$ref": "#/$defs/Many"})]
+)
+def test_a_small_schema_cannot_grow_into_a_huge_grammar(load, template, schema):
+    properties = {f"p{number}": schema for number in range(500)}
+    parameters = {"properties": properties, "$defs": {"Many": {"enum": list(range(500))}}}
+    with pytest.raises(Invalid, match="larger than 8 MiB"):
+        load(template).grammar(Demands("required"), frame=Frame((Tool("f", "F.", parameters),)))
 
 
 @pytest.mark.parametrize(
