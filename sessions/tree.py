@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 
+import msgspec
 import numpy as np
 
 from sessions.branches import Siblings, closest, difference
@@ -127,6 +128,8 @@ def _likeness(reply: Message, echo: Message) -> int:
 
 
 def _weight(turn: Turn) -> int:
-    """Text takes about as much room as its tokens do."""
-    alternatives = sum(map(len, turn.exchange.top_logprobs or ()))
-    return _TURN_OVERHEAD + 2 * turn.context.nbytes + 3 * turn.sampled.nbytes + 120 * alternatives
+    """Its text is measured apart from its tokens, since a template may leave out any amount of it."""
+    exchange = turn.exchange
+    text = len(msgspec.json.encode((exchange.frame, exchange.messages, exchange.reply)))
+    alternatives = sum(map(len, exchange.top_logprobs or ()))
+    return _TURN_OVERHEAD + text + turn.context.nbytes + 2 * turn.sampled.nbytes + 120 * alternatives

@@ -86,3 +86,12 @@ async def test_only_an_eos_token_ends_a_reply_whose_form_is_forced(start_router,
     fake.replies += [tokens, tokens]
     assert (await session.chat(HI, response_format={"type": "json_object"}))["content"] == forced
     assert (await session.chat(HI, tools=tools(), tool_choice="none"))["content"] == '{"a": "'
+
+
+async def test_text_that_the_template_leaves_out_counts_against_the_cache(start_router):
+    router = await start_router(cache_mb=1)
+    light, heavy = await router.session(), await router.session()
+    await light.chat(HI)
+    assert light.id in router.service.cache.ids()
+    await heavy.chat([*HI, assistant("Hello", reasoning_content="x" * 2**20), *HI])
+    assert heavy.id not in router.service.cache.ids()
