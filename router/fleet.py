@@ -122,8 +122,11 @@ class Fleet:
             if pausing:
                 await self._database.write(store.begin_pause)
             update = await command()
-            await self._database.write(store.save_weights, self._database.process, _stored(self.pool.weights))
+            await self._save_weights()
             return update
+
+    async def _save_weights(self) -> None:
+        await self._database.write(store.save_weights, self._database.process, _stored(self.pool.weights))
 
     @asynccontextmanager
     async def _claim(self) -> AsyncIterator[None]:
@@ -151,9 +154,9 @@ class Fleet:
         while True:
             await asyncio.sleep(min(_SYNC_SECONDS, self._options.health_interval))
             if self.pool.lagging or self._claim_unreleased:
-                with suppress(Unavailable):
+                with suppress(Unavailable, Conflict):
                     async with self._claim():
-                        await self.pool.catch_up()
+                        await self.pool.catch_up(self._save_weights)
 
     async def _join(self, url: str) -> None:
         engine = sglang_engine(url, self._options, self._model)

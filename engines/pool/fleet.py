@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -56,20 +56,38 @@ class Fleet:
     @property
     def lagging(self) -> bool:
         """`catch_up` has something to do."""
-        return any(map(self._lags, self._members.values()))
+        return not self.paused and (any(map(self._lags, self._members.values())) or self._held() != self.weights.held)
 
-    async def catch_up(self) -> None:
-        """Load the current checkpoint into the engines that are behind, and let them run."""
+    async def catch_up(self, save: Callable[[], Awaitable[None]]) -> None:
+        """Load the current checkpoint into the engines that are behind, and let them run.
+
+        `save` stores the weights, so that the next process knows an engine that this one left paused.
+        """
 
         async def catch_up(member: Member) -> None:
             await self._check(member, catch_up=True)
             await self._check(member, catch_up=False)
 
-        await asyncio.gather(*map(catch_up, filter(self._lags, self._members.values())))
+        if self.lagging:
+            members = list(filter(self._lags, self._members.values()))
+            self._set(replace(self.weights, held=self._held(*members)))
+            await save()
+            await asyncio.gather(*map(catch_up, members))
+            self._set(replace(self.weights, held=self._held()))
+            await save()
 
     def _lags(self, member: Member) -> bool:
-        can_load = self.weights.model_path is not None and not self.paused
-        return can_load and member.state(self.version) == "behind" and time.monotonic() >= member.retry_at
+        state = member.state(self.version)
+        behind = state == "behind" or (state == "paused" and self._is_held(member))
+        return behind and self.weights.model_path is not None and time.monotonic() >= member.retry_at
+
+    def _is_held(self, member: Member) -> bool:
+        return member.id in (self.weights.held or ())
+
+    def _held(self, *joining: Member) -> dict[str, str | None] | None:
+        """The engines whose catch-up has begun, and that are not yet healthy."""
+        earlier = [each for each in self._members.values() if self._is_held(each)]
+        return {each.id: None for each in (*earlier, *joining) if each.state(self.version) != "healthy"} or None
 
     def describe(self) -> list[EngineInfo]:
         return [member.describe(self.version, self._placement.load[id]) for id, member in self._members.items()]
@@ -233,6 +251,9 @@ class Fleet:
         if model_path is None and not member.paused:
             # A failed update left it paused, so someone has restarted or mended it since.
             member.suspect = False
+        if catch_up and member.paused and self._is_held(member):
+            # An earlier catch-up was cut short.
+            member.suspect = True
         if member.behind(self.version):
             if member.paused:
                 member.evict()

@@ -12,7 +12,10 @@ class Weights:
     """The checkpoint of this very version, if there is one."""
     paused: bool = False
     held: dict[str, str | None] | None = None
-    """Once a pause is complete: the engines that it stopped, each with the mark of its run."""
+    """Once a pause is complete: the engines that it stopped, each with the mark of its run.
+
+    With no pause: those that a catch-up may have left stopped.
+    """
 
 
 @dataclass(frozen=True, slots=True)

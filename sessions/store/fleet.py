@@ -48,7 +48,7 @@ def save_weights(db: Connection, process: int, new: StoredWeights) -> None:
 
 
 def begin_pause(db: Connection) -> None:
-    db.execute("UPDATE service SET paused = 1")
+    db.execute("UPDATE service SET paused = 1, held = NULL WHERE paused = 0")
 
 
 def raise_version(db: Connection, version: int) -> None:
