@@ -8,7 +8,7 @@ class EngineError(Exception):
 
 
 class Rejected(EngineError):
-    """The request is at fault (a broken grammar, an unknown adapter), so no other engine would take it."""
+    """The request is at fault (a broken grammar, say), so no other engine would take it."""
 
 
 class Unreachable(EngineError):

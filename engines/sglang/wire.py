@@ -14,6 +14,14 @@ from engines.protocol import Request
 _ABSENT = Raw(b"[]")
 _STREAMS_PER_TOKEN = 8
 _MOST_TOKENS_PER_EVENT = 8
+_OWN_FAULTS = (
+    "LoRA adapter ",
+    "Got LoRA adapter ",
+    "Failed to implicitly load LoRA adapter ",
+    "The following requested LoRA adapters ",
+    "Sampling support exceeds ",
+)
+"""How the 400s begin that blame a sound request: the server has lost an adapter, or ties have outgrown a mask."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,7 +148,7 @@ def complaint(body: bytes) -> str:
 
 
 def failure(name: str, status: int, message: str) -> EngineError:
-    if status == 400:
+    if status == 400 and not message.startswith(_OWN_FAULTS):
         return Rejected(f"Engine {name} refused the request: {message}")
     if status in (429, 503):
         return Overloaded(f"Engine {name} has no room: {message}")

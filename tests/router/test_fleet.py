@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from engines.sglang import SGLangEngine
 from sessions.errors import Unusable
 from tests.fake_sglang import FakeSGLang, Reply, assert_exact, expected_rows
 from tests.families import family_checkpoint
@@ -174,6 +175,26 @@ async def test_an_engine_that_restarts_with_its_launch_weights_catches_up_before
     assert (set(await trained_versions(session)), fake.model_path) == ({2}, "/checkpoints/new")
 
 
+async def test_a_catch_up_that_a_restart_cuts_short_is_made_again(router, session, fake, monkeypatch):
+    async def load_and_hang(engine, *arguments):
+        await load(engine, *arguments)
+        await asyncio.Event().wait()
+
+    ok(await push(router, 2))
+    load = SGLangEngine.load
+    with monkeypatch.context() as patch:
+        patch.setattr(SGLangEngine, "load", load_and_hang)
+        await fake.stop()
+        await fake.start()
+        await until(lambda: fake.version == 2)
+        await router.stop()
+    await router.start()
+    await reach(router, {fake.url: "healthy"})
+    await session.chat(HI)
+    assert set(await trained_versions(session)) == {2}
+    await until(lambda: router.service.pool.weights.held is None)
+
+
 async def test_a_pause_outlasts_a_restart_and_agents_only_wait(router, session, fake):
     for _ in range(2):
         assert ok(await router.http.post("/weights/pause"))["paused"]
@@ -210,6 +231,24 @@ async def test_wrong_engine_data_is_tried_elsewhere(router, session, fake, secon
 async def test_a_sessions_adapter_goes_to_the_engine(router, fake):
     await (await router.session(adapter="sql-expert")).chat(HI)
     assert fake.requests[0]["lora_path"] == "sql-expert"
+
+
+@pytest.mark.parametrize(
+    "message", ["Got LoRA adapter that has never been loaded: sql", "Sampling support exceeds the limit of 4096"]
+)
+async def test_a_400_that_is_the_engines_own_fault_is_an_outage(router, fake, second, message):
+    def refuse(event):
+        event["meta_info"]["finish_reason"] = {"type": "abort", "status_code": 400, "message": message}
+
+    ok(await add(router, second))
+    session = await router.session(adapter="sql")
+    await session.chat(HI)
+    home, other = (fake, second) if fake.requests else (second, fake)
+    home.replies += [Reply(edit=refuse)] * 2
+    other.replies += ["From the other", Reply(edit=refuse)]
+    assert (await session.chat(HI))["content"] == "From the other"
+    assert message in refused(await session.post(HI), 502)["message"]
+    assert (await session.finish(reward=0))["state"] == "failed"
 
 
 async def test_six_idle_seconds_break_neither_hop(start_router, fake):
