@@ -1,6 +1,6 @@
 """A trainer's whole sampling dictionary, sorted. Nothing that changes the distribution is dropped in silence."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from router.client.errors import Invalid
@@ -9,15 +9,8 @@ from sessions.messages import JsonObject
 SamplingParams = Mapping[str, Any]
 
 _OF_SESSION = ("temperature", "top_p", "top_k")
-_OF_CALL = {
-    "max_tokens": "max_tokens",
-    "max_new_tokens": "max_tokens",
-    "max_completion_tokens": "max_tokens",
-    "stop": "stop",
-    "stop_strings": "stop",
-    "stop_token_ids": "stop_token_ids",
-    "eos_token_id": "stop_token_ids",
-}
+_LENGTHS = ("max_tokens", "max_new_tokens", "max_completion_tokens")
+_STOPS = {"stop": ("stop", "stop_strings"), "stop_token_ids": ("stop_token_ids", "eos_token_id")}
 _OFF_AT_ONE = {"repetition_penalty", "typical_p", "length_penalty", "num_beams", "best_of"}
 _OFF_AT_ZERO = {
     *("min_p", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "min_new_tokens", "min_length"),
@@ -50,9 +43,12 @@ def sort_sampling(sampling: SamplingParams | None) -> Sorted:
         settings["top_k"] = -1
     if not given.pop("do_sample", True):
         settings["temperature"] = 0.0
-    limits = {field: value for name, field in _OF_CALL.items() if (value := given.pop(name, [])) != []}
-    if isinstance(token := limits.get("stop_token_ids"), int):
-        limits["stop_token_ids"] = [token]
+    limits: dict[str, Any] = {}
+    if lengths := [given.pop(name) for name in _LENGTHS if name in given]:
+        limits["max_tokens"] = lengths[-1]
+    for field, names in _STOPS.items():
+        if stops := [stop for name in names for stop in _several(given.pop(name, ()))]:
+            limits[field] = list(dict.fromkeys(stops))
     if lost := [name for name, value in given.items() if not _harmless(name, value)]:
         raise Invalid(
             f"A session cannot register {', '.join(lost)}, so its replies would not be sampled as asked. "
@@ -60,6 +56,10 @@ def sort_sampling(sampling: SamplingParams | None) -> Sorted:
             param=lost[0],
         )
     return Sorted(settings, limits)
+
+
+def _several(value: object) -> Iterable[object]:
+    return value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def _harmless(name: str, value: object) -> bool:

@@ -108,6 +108,11 @@ def test_the_names_of_transformers_are_understood():
     assert (settings, limits) == ({"temperature": 0, "top_k": -1}, {"stop_token_ids": [0]})
 
 
+def test_stops_under_two_names_all_count():
+    limits = sort_sampling({"stop_token_ids": [5, 2], "eos_token_id": 2, "stop": "a", "stop_strings": ["b"]}).limits
+    assert limits == {"stop_token_ids": [5, 2], "stop": ["a", "b"]}
+
+
 @pytest.mark.parametrize(
     "lost", [{"min_p": 0.05}, {"repetition_penalty": 1.1}, {"typical_p": 0}, {"min_new_tokens": 1}, {"temprature": 0}]
 )
