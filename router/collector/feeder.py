@@ -12,6 +12,7 @@ from router.collector.plan import Plan
 from router.collector.progress import Progress, Reporter
 from router.collector.rollouts import Runner
 from router.collector.source import Draw, Source
+from sessions.training.orders import Filter
 
 _POLL_SECONDS = 0.2
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 30.0
@@ -39,6 +40,7 @@ class Feeder:
         """For the position of each draw in flight, the version at which it began."""
         self._wake = asyncio.Event()
         self._backoff = self._held_until = 0.0
+        self._filters = plan.filters
         self._wanted_after: int | None = None
         self._latest: tuple[tuple[int, int], list[BatchSummary]] = (-1, -1), []
 
@@ -58,7 +60,8 @@ class Feeder:
                 self._source.put_back(draw)
 
     async def want_batch(self) -> None:
-        """The trainer is waiting for the queue's next batch."""
+        """The trainer is waiting for the queue's next batch, which the plan's rules will cut."""
+        self._filters = Filter(**self._plan.filters).model_dump()
         self._wanted_after = (await self._client.queue(self._plan.queue)).batches
         self._wake.set()
 
@@ -69,7 +72,7 @@ class Feeder:
                 self._wake.clear()
                 # Read before the queue is, so that a group that ends meanwhile is counted twice and not missed.
                 running = list(self._running.values())
-                queue = await self._client.queue(self._plan.queue, **self._plan.filters)
+                queue = await self._client.queue(self._plan.queue, **self._filters)
                 self._progress.retired = self._source.retired
                 self._reporter.look(queue)
                 for _ in range(await self._room(queue, running)):

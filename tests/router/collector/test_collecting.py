@@ -243,3 +243,12 @@ async def test_a_blocking_trainer_has_it_work_in_the_background(router):
 def test_a_mistake_is_refused_before_any_work(change, message):
     with pytest.raises(Invalid, match=message):
         AsyncCollector(None, **{"prompts": [1], "agent": Agent(), **SMALL, **change})
+
+
+async def test_groups_are_judged_by_the_rules_of_the_batch_that_is_awaited(client):
+    plan = {"group_size": 2, "batch_groups": 1}
+    prompts = [{"id": number, "rewards": [0]} for number in range(6)]
+    async with AsyncCollector(client, prompts, Agent(), **plan, drop_zero_variance=False) as collector:
+        await collector.batch("unfiltered")
+    async with AsyncCollector(client, [*prompts, {"id": "varied"}], Agent(), **plan) as collector:
+        assert (await collector.batch("filtered", timeout=10)).report.prompt_ids == ["varied"]
