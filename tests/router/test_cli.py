@@ -1,8 +1,16 @@
 import os
 
+import pytest
+
 from router.cli import main
 from router.options import ServeOptions
 from tests.harness import RouterProcess, user
+
+
+@pytest.fixture(autouse=True)
+def _log_left_alone(monkeypatch):
+    """A command would bind the log to this test's stderr, which later tests find closed."""
+    monkeypatch.setattr("router.logs.configure", lambda *_: None)
 
 
 def test_each_flag_is_also_an_environment_variable(monkeypatch):
