@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from router.bell import Gone
-from router.housekeeping import free_soon
+from router.housekeeping import free_soon, rested
 from router.service import Service
 from sessions.errors import Conflict
 from sessions.store import batches, cuts, queues
@@ -58,7 +58,7 @@ def _shortfall(db: Connection, rules: BatchRules, version: int) -> Shortfall:
 
 
 async def _settle(service: Service, batch: Batch) -> None:
-    while await service.database.write(cuts.settle, batch.queue):
+    while await rested(service, lambda: service.database.write(cuts.settle, batch.queue)):
         pass
 
 

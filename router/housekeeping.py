@@ -95,7 +95,7 @@ async def free_soon(service: Service) -> None:
     """Spend a moment on sessions that were just let go of, so that a few are gone by the time of the answer."""
     deadline = time.monotonic() + _PATIENCE
     with suppress(Unavailable):
-        while time.monotonic() < deadline and await _rested(service, partial(_free_groups, service)):
+        while time.monotonic() < deadline and await rested(service, partial(_free_groups, service)):
             pass
 
 
@@ -103,13 +103,13 @@ async def _keep_tidy(service: Service) -> None:
     while True:
         await asyncio.sleep(_TIDY_EVERY)
         try:
-            while await _rested(service, partial(_tidy, service)):
+            while await rested(service, partial(_tidy, service)):
                 pass
         except Unavailable as error:
             logger.warning("%s", error)
 
 
-async def _rested(service: Service, step: Callable[[], Awaitable[bool]]) -> bool:
+async def rested(service: Service, step: Callable[[], Awaitable[bool]]) -> bool:
     """Take a step, then leave the writer to the turns, if there are any. True if there may be more to do."""
     start = time.monotonic()
     more = await step()

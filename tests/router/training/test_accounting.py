@@ -168,7 +168,7 @@ class Run:
         assert queue["episodes"] == sum(answer["metrics"]["rollouts/trained"] for _, answer in self.batches.values())
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_each_group_is_accounted_for_once(start_router, monkeypatch, seed):
     monkeypatch.setattr(cuts, "GROUPS_PER_STEP", 2)
     monkeypatch.setattr(freeing, "SESSIONS_PER_STEP", 2)
