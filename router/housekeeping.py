@@ -26,7 +26,6 @@ _IDS_PER_READ = 512
 _TICKS_PER_CACHE_CHECK = 10
 _TIDY_EVERY = 1.0
 _PATIENCE = 0.25
-_REST_PER_WORK = 1
 _LONGEST_REST = 0.01
 
 
@@ -114,7 +113,7 @@ async def rested(service: Service, step: Callable[[], Awaitable[bool]]) -> bool:
     start = time.monotonic()
     more = await step()
     if more and service.running:
-        await asyncio.sleep(min(_REST_PER_WORK * (time.monotonic() - start), _LONGEST_REST))
+        await asyncio.sleep(min(time.monotonic() - start, _LONGEST_REST))
     return more
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, Protocol, Self, SupportsIndex, overload
 
 import msgspec
@@ -174,7 +175,9 @@ class Batch(Arrays):
 
     @cached_property
     def _mask_offsets(self) -> Offsets:
-        return offsets_of(np.add.reduceat(self.mask_sizes, self.offsets[:-1], dtype=np.int64))
+        # Sample by sample, since summing the whole array in int64 would copy it.
+        sums = [self.mask_sizes[start:end].sum() for start, end in pairwise(self.offsets.tolist())]
+        return offsets_of(np.array(sums, np.int64))
 
 
 def _take(array: np.ndarray, bounds: Offsets, places: Offsets) -> np.ndarray:

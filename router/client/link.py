@@ -27,7 +27,7 @@ ANSWER_SECONDS = 120.0
 CONNECT_SECONDS = 10
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 2.0
 _REFUSALS: dict[int, type[Refused]] = {400: Invalid, 404: NotFound, 409: Conflict}
-_SESSION_ID = re.compile(rf"({ID_PREFIX}[0-9a-f]{{6}})[0-9a-f]+")
+_SESSION_ID = re.compile(rf"({ID_PREFIX}[0-9a-f]{{8}})[0-9a-f]+")
 
 
 def open_http(headers: Mapping[str, str]) -> httpx.AsyncClient:

@@ -36,7 +36,7 @@ class BatchView(View):
     @classmethod
     def of(cls, batch: stored.Batch, **more: Any) -> Self:
         # Not validated, since that would copy each of what may be very many dropped groups.
-        return cls.model_construct(
+        return cls.model_construct(  # type: ignore[return-value]  # pydantic's plugin does not know that it is Self
             name=batch.name,
             queue=batch.rules.queue,
             version=batch.version,

@@ -45,7 +45,7 @@ class QueueView(View):
     def of(cls, db: Connection, queue: queues.Queue, version: int, asked: Filter | None = None) -> Self:
         """Groups are judged as the latest batch judged them, but for what is `asked`."""
         rules = batch.rules if (batch := latest(db, queue.key)) else Filter()
-        rules = rules.model_copy(update=asked and asked.model_dump(exclude_unset=True))
+        rules = rules.model_copy(update=asked.model_dump(exclude_unset=True) if asked else None)
         version = queues.current_version(db, version)
         usable, unusable = sort_out(queues.census(db, queue.key), rules, version)
         return cls(**queue._asdict(), usable=usable, unusable=unusable, batches=queue.cuts, version=version)

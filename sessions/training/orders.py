@@ -27,7 +27,8 @@ class GroupOrder(Settings):
     @property
     def settings(self) -> Settings:
         fields = {name: getattr(self, name) for name in Settings.model_fields}
-        return Settings.model_construct(**fields | {"evaluation": self.evaluation or self.eval is not None})
+        fields["evaluation"] = self.evaluation or self.eval is not None
+        return Settings.model_construct(**fields)
 
 
 class Filter(Strict):
