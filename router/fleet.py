@@ -15,6 +15,7 @@ from engines.pool import Pool, Update, Weights
 from router.engines import EMBEDDED, check_captures, embedded_engine, engine_id, sglang_engine
 from router.model import Model
 from router.options import ServeOptions
+from router.problems import STOPPING
 from sessions.errors import Conflict, Invalid, NotFound, Unavailable, Unusable
 from sessions.store import fleet as store
 from sessions.store.database import Database
@@ -33,7 +34,7 @@ class Fleet:
         self._version_seen = asyncio.Event()
         self._claim_lock = asyncio.Lock()
         self._weights_lock = asyncio.Lock()
-        self._updating = self._claim_unreleased = False
+        self._updating = self._claim_unreleased = self._stopping = False
         self._list_lock = asyncio.Lock()
         self._draining: dict[str, asyncio.Task[None]] = {}
         self._loops: list[asyncio.Task[None]] = []
@@ -59,6 +60,12 @@ class Fleet:
         await self._database.write(store.set_flagged, flagged)
         await self.sync()
         self._loops = [asyncio.create_task(self._follow()), asyncio.create_task(self._catch_up())]
+
+    async def finish_updates(self) -> None:
+        """Wait for the update or the catching up that is under way, and begin no other."""
+        self._stopping = True
+        async with self._claim_lock:
+            pass
 
     async def close(self) -> None:
         for loop in self._loops:
@@ -99,13 +106,14 @@ class Fleet:
         await asyncio.shield(draining)
 
     async def pause(self) -> Update:
-        return await self._update(self.pool.pause, pausing=True)
+        return await asyncio.shield(self._update(self.pool.pause, pausing=True))
 
     async def resume(self, version: int) -> Update:
-        return await self._update(lambda: self.pool.resume(version), version=version)
+        return await asyncio.shield(self._update(lambda: self.pool.resume(version), version=version))
 
     async def load(self, model_path: str, version: int) -> Update:
-        return await self._update(lambda: self.pool.load(model_path, version), version=version, pausing=True)
+        update = self._update(lambda: self.pool.load(model_path, version), version=version, pausing=True)
+        return await asyncio.shield(update)
 
     async def _update(
         self, command: Callable[[], Awaitable[Update]], *, version: int | None = None, pausing: bool = False
@@ -130,11 +138,9 @@ class Fleet:
 
     @asynccontextmanager
     async def _claim(self) -> AsyncIterator[None]:
-        database = self._database
         async with self._claim_lock:
             try:
-                while not await database.write(store.claim_updates, database.process):  # noqa: ASYNC110
-                    await asyncio.sleep(_CLAIM_SECONDS)
+                await self._take_claim()
                 async with self._weights_lock:
                     await self._sync_weights()
                     self._updating = True
@@ -142,6 +148,13 @@ class Fleet:
             finally:
                 self._updating = False
                 await self._release_claim()
+
+    async def _take_claim(self) -> None:
+        while not self._stopping:
+            if await self._database.write(store.claim_updates, self._database.process):
+                return
+            await asyncio.sleep(_CLAIM_SECONDS)
+        raise Unavailable(STOPPING.message, code=STOPPING.code)
 
     async def _release_claim(self) -> None:
         """A claim that cannot be released now is released as soon as the store is back."""

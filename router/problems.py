@@ -45,6 +45,9 @@ class Problem:
         return {503: {"retry-after": "5"}, 401: {"www-authenticate": "Bearer"}}.get(self.status, {})
 
 
+STOPPING = Problem(503, "shutting_down", "This router process is stopping. Send the request again.")
+
+
 def problem_of(error: Exception) -> Problem:
     if isinstance(error, Refusal):
         status = next(status for kind, status in _REFUSALS if isinstance(error, kind))

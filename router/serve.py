@@ -21,7 +21,7 @@ from router.http.app import create_app
 from router.listener import BACKLOG
 from router.model import Model
 from router.options import ServeOptions
-from router.problems import Problem
+from router.problems import STOPPING
 from router.service import Service
 from sessions.errors import Unavailable, Unusable
 from sessions.store.backend import Backend
@@ -33,7 +33,6 @@ _KEEP_ALIVE_SECONDS = 3600
 _SWITCH_SECONDS = 0.0002
 _SECONDS_AFTER_DRAIN = 5
 """For the errors of the turns that were cut off to be stored and sent."""
-_STOPPING = Problem(503, "shutting_down", "This router process is stopping. Send the request again.")
 
 
 class Server(uvicorn.Server):
@@ -112,10 +111,11 @@ async def _cut_off(service: Service) -> None:
         task.cancel()
     await asyncio.gather(*(note_outage(service, id) for id, call, _ in late if call.heard))
     for _, call, _ in late:
-        call.settle(_STOPPING)
+        call.settle(STOPPING)
 
 
 async def _stop(service: Service, housekeeping: asyncio.Task[None]) -> None:
+    await service.fleet.finish_updates()
     tasks = [housekeeping, *(call.task for calls in service.running.values() for call in calls if call.task)]
     for task in tasks:
         task.cancel()

@@ -1,5 +1,6 @@
 """The ASGI application. Agent routes go straight to their handler, since FastAPI's layers cost as much as a turn."""
 
+import asyncio
 import logging
 from functools import cache, partial
 from importlib.metadata import version
@@ -9,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engines.errors import EngineError
 from router import metrics
@@ -22,7 +23,7 @@ from router.http.bodies import refusal, service_of
 from router.http.metrics import routes as metrics_routes
 from router.http.openapi import describe
 from router.http.parameters import NAMED_ROUTES
-from router.problems import Problem, openai_error, problem_of
+from router.problems import STOPPING, Problem, openai_error, problem_of
 from router.service import Service
 from sessions.errors import Refusal
 
@@ -77,8 +78,19 @@ def _quiet_cut_off(app: ASGIApp) -> ASGIApp:
     """A refusal in mid-answer is no fault of the router. The server drops a connection whose answer is unfinished."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
         try:
-            await app(scope, receive, send)
+            await app(scope, receive, send_and_note)
+        except asyncio.CancelledError:
+            # This is how the server ends a request that has outlasted the drain.
+            if not begun:
+                await _error(STOPPING)(scope, receive, send)
         except RuntimeError as error:
             # This is how Starlette reports an error that has a handler once the answer has begun.
             if not isinstance(error.__cause__, Refusal):

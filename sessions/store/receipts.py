@@ -18,7 +18,7 @@ def issue(db: Connection, ended: Sequence[Session]) -> None:
 
 
 def _brief(outcome: Outcome | None) -> str | None:
-    return outcome and outcome.model_dump_json(exclude={"metadata"}, exclude_defaults=True)
+    return outcome.model_dump_json(exclude={"metadata"}, exclude_defaults=True) if outcome else None
 
 
 def find(db: Connection, id: str, repeated: Outcome) -> Session | None:

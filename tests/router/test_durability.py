@@ -93,9 +93,8 @@ async def failed_start(*arguments):
         sys.executable, "-m", "router", "serve", "--port", "0", *map(str, arguments), stderr=subprocess.PIPE
     )
     _, errors = await process.communicate()
-    [line] = errors.decode().splitlines()
-    assert process.returncode == 1
-    return line
+    assert (process.returncode, errors.count(b"\n")) == (1, 1), errors.decode()
+    return errors.decode()
 
 
 async def test_a_missing_model_is_one_line(serve_flags, tmp_path):

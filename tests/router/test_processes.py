@@ -150,6 +150,26 @@ async def test_the_turn_of_a_process_that_died_passes_on(router, process):
     assert ok(await pushing)["version"] == 1
 
 
+async def test_a_push_that_outlasts_the_drain_gets_503_and_is_still_seen_through(router, other, fake, monkeypatch):
+    pool, gate = router.service.pool, asyncio.Event()
+    load = pool.load
+
+    async def slow_load(*arguments):
+        await gate.wait()
+        return await load(*arguments)
+
+    monkeypatch.setattr(pool, "load", slow_load)
+    pushing = asyncio.create_task(other.http.put(f"{router.url}/weights", json={"version": 1, "model_path": "/new"}))
+    await until(lambda: other.service.pool.paused)
+    stopping = asyncio.create_task(router.stop())
+    try:
+        refused(await pushing, 503, "shutting_down")
+    finally:
+        gate.set()
+    await stopping
+    assert (ok(await other.http.get("/weights")), fake.paused) == ({"version": 1, "paused": False}, False)
+
+
 async def test_only_one_process_catches_an_engine_up(start_router, fake):
     routers = [await start_router(health_interval=0.02) for _ in range(3)]
     ok(await push(routers[0], 1))
