@@ -13,7 +13,7 @@ from router.service import Service
 from router.turn import take_turn
 from sessions.errors import ContextOverflow, Forbidden, Invalid, NotFound, Unavailable
 from sessions.session import LastCall
-from sessions.store import sessions
+from sessions.store import doubts, sessions
 from sessions.turns import CallKey, Turn
 
 
@@ -49,6 +49,16 @@ async def note_failure(service: Service, session_id: str, error: Exception) -> P
     elif problem.status >= 500:
         await note_outage(service, session_id)
     return problem
+
+
+async def note_departure(service: Service, session_id: str, call: Call) -> None:
+    """The last client of a call has left before its end."""
+    if call.task is None:
+        with suppress(Unavailable):
+            await service.database.write(doubts.note_unheard, session_id)
+    elif service.pool.holding:
+        # A client that tired of waiting for the engines met an outage, though it saw no 5xx.
+        await note_outage(service, session_id)
 
 
 async def note_outage(service: Service, session_id: str) -> None:

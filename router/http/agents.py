@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from router import metrics
-from router.attempts import call_for, note_failure, note_outage
+from router.attempts import call_for, note_departure, note_failure
 from router.cache import OpenSession
 from router.dialects.chat import CHAT
 from router.dialects.messages import MESSAGES, request_to_count
@@ -94,9 +94,8 @@ async def _answer(
     retry = headers.get(b"x-stainless-retry-count", b"0") != b"0"
     call = call_for(service, opened, translation.request, key, retry=retry)
     problem = await Delivery(call, translation, send, service.options.heartbeat).run(receive)
-    if call.task and not call.heard and opened.recorded and service.pool.holding:
-        # A client that tired of waiting for the engines met an outage, though it saw no 5xx.
-        await note_outage(service, opened.session.id)
+    if call.result is None and not call.heard and opened.recorded:
+        await note_departure(service, opened.session.id, call)
     if not (problem and problem.code in dialect.failed_streams and translation.request.stream and _is_codex(headers)):
         return problem
     metrics.refusals.labels(problem.code).inc()

@@ -34,6 +34,7 @@ _VERSION_1 = (
         turn_count INTEGER NOT NULL DEFAULT 0,
         last_call TEXT,
         last_interruption BIGINT,
+        unheard INTEGER NOT NULL DEFAULT 0,
         active_at DOUBLE PRECISION NOT NULL,
         created_at DOUBLE PRECISION NOT NULL,
         finished_at DOUBLE PRECISION,

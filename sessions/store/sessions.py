@@ -97,9 +97,9 @@ def finish(db: Connection, id: str, outcome: Outcome) -> Session:
     if session.outcome is None:
         # An expired session stays failed, and takes its first outcome so that a late harness is not refused.
         failure = session.failure or failure_of(session, outcome)
-        if failure is None and not outcome.all_calls_answered:
+        if failure is None:
             processes.roll_call(db)
-            failure = doubts.about(db, session)
+            failure = doubts.about(db, session, all_calls_answered=outcome.all_calls_answered)
         _end(db, session, outcome, failure)
     elif session.outcome.model_dump() != outcome.model_dump():
         raise Conflict("This session was already finished with another outcome.", code="already_finished")

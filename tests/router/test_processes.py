@@ -1,6 +1,7 @@
 """Several processes on one store."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -116,6 +117,24 @@ async def test_a_reply_that_was_never_received_is_not_trained_beside_an_unmarked
     await lose_the_answer_to_the_commit_of(session, HI)
     await through(other, session).chat(HI)
     assert "never have been received" in (await session.finish(reward=1))["error"]
+
+
+async def test_a_reply_whose_client_left_during_its_commit_is_not_trained_beside_its_retry(router, other, session):
+    database, gate = router.service.database, threading.Event()
+    commit = database._commit
+    database._commit = lambda group: gate.wait(60) and commit(group)
+    try:
+        first = asyncio.create_task(session.post(HI))
+        await until(lambda: any(call.task is None for call in router.service.running.get(session.id, ())))
+        [call] = router.service.running[session.id]
+        first.cancel()
+        await until(lambda: not call.heard)
+        reply = await through(other, session).chat(HI, headers={"x-stainless-retry-count": "1"})
+    finally:
+        gate.set()
+    await session.chat([*HI, reply, user("On")])
+    assert len(await session.samples()) == 2
+    assert "never have been received" in (await session.finish(reward=1, all_calls_answered=True))["error"]
 
 
 async def test_every_process_shows_the_engines_and_weights_at_once(router, other, model_dir):
