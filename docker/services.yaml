@@ -6,7 +6,7 @@ services:
       dockerfile: docker/Dockerfile
     init: true
     restart: unless-stopped
-    # The drain, five seconds for the errors of the turns that it cuts off, and time to close the store.
+    # The drain, seven seconds around it, and time to close the store.
     stop_grace_period: 90s
     environment:
       ROLLOUT_ROUTER_DRAIN_TIMEOUT: 60

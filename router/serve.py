@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from importlib.util import find_spec
@@ -31,6 +32,7 @@ from sessions.store.sqlite import SQLite
 # Longer than any client's or proxy's own limit, so that a request never meets a connection that is being closed.
 _KEEP_ALIVE_SECONDS = 3600
 _SWITCH_SECONDS = 0.0002
+_SECONDS_BEFORE_DRAIN = 2
 _SECONDS_AFTER_DRAIN = 5
 """For the errors of the turns that were cut off to be stored and sent."""
 
@@ -62,9 +64,21 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.bell.close()
+        await self._retire_connections(sockets or [])
         cutting = asyncio.create_task(self._cut_off_late_turns())
         await super().shutdown(sockets)
         cutting.cancel()
+
+    async def _retire_connections(self, sockets: list[socket.socket]) -> None:
+        """Closing an idle connection would lose a call that is on its way, without trace. So each may carry one."""
+        for listener in (*self.servers, *sockets):
+            listener.close()
+        self.server_state.lame_duck = True
+        for connection in self.server_state.connections:
+            connection.retire(within=0)
+        deadline = time.monotonic() + _SECONDS_BEFORE_DRAIN
+        while self.server_state.connections and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
 
     async def _cut_off_late_turns(self) -> None:
         await asyncio.sleep(self._service.options.drain_timeout)

@@ -85,7 +85,7 @@ class _Supervisor:
         from prometheus_client.multiprocess import mark_process_dead
 
         worker.join()
-        mark_process_dead(worker.pid)  # type: ignore[no-untyped-call]
+        mark_process_dead(worker.pid)
         if not self._stopping:
             logger.warning("Worker %s ended with status %s. Starting another.", worker.pid, worker.exitcode)
             time.sleep(_SECONDS_BEFORE_RESTART)

@@ -63,6 +63,16 @@ async def test_a_process_that_comes_and_goes_in_good_order_fails_no_session(star
     assert (await session.finish(reward=0))["state"] == "finished"
 
 
+async def test_a_call_on_an_open_connection_is_answered_by_a_process_that_has_begun_to_stop(router, other, session):
+    path = f"{other.url}{session.path}/v1/chat/completions"
+    ok(await router.http.post(path, json={"messages": HI}))
+    stopping = asyncio.create_task(other.stop())
+    await asyncio.sleep(0.3)
+    answer = await router.http.post(path, json={"messages": HI})
+    assert (answer.status_code, answer.headers["connection"]) == (200, "close")
+    await stopping
+
+
 async def test_a_process_that_dies_for_good_fails_the_sessions_whose_calls_it_may_have_lost(router, process):
     doubtful, continued = await router.session(), await router.session()
     history = [*HI, await continued.chat(HI), user("On")]
