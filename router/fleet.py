@@ -37,7 +37,8 @@ class Fleet:
         self._updating = self._claim_unreleased = self._stopping = False
         self._list_lock = asyncio.Lock()
         self._draining: dict[str, asyncio.Task[None]] = {}
-        self._loops: list[asyncio.Task[None]] = []
+        self._following: asyncio.Task[None] | None = None
+        self._catching_up: asyncio.Task[None] | None = None
         self.pool = Pool(
             tokenizer=model.vocabulary.tokenizer,
             vocab_size=model.checkpoint.vocab_size,
@@ -59,18 +60,18 @@ class Fleet:
                 raise Unusable(str(result)) if isinstance(result, EngineError) else result
         await self._database.write(store.set_flagged, flagged)
         await self.sync()
-        self._loops = [asyncio.create_task(self._follow()), asyncio.create_task(self._catch_up())]
+        self._following, self._catching_up = asyncio.create_task(self._follow()), asyncio.create_task(self._catch_up())
 
     async def finish_updates(self) -> None:
-        """Wait for the update or the catching up that is under way, and begin no other."""
+        """Wait for the update that is under way, and begin no other. A catch-up is left to the next process."""
         self._stopping = True
+        await _cancel(self._catching_up)
         async with self._claim_lock:
             pass
 
     async def close(self) -> None:
-        for loop in self._loops:
-            loop.cancel()
-            await asyncio.wait([loop])
+        await _cancel(self._following)
+        await _cancel(self._catching_up)
         await self.pool.close()
         await asyncio.gather(*self._draining.values())
 
@@ -222,6 +223,12 @@ class Fleet:
 
     def _ids(self) -> set[str]:
         return {engine.id for engine in self.pool.describe()}
+
+
+async def _cancel(task: asyncio.Task[None] | None) -> None:
+    if task:
+        task.cancel()
+        await asyncio.wait([task])
 
 
 def _loaded(stored: store.StoredWeights) -> Weights:
