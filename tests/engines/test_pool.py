@@ -40,7 +40,7 @@ async def test_top_k_is_clamped_and_the_cache_salted_on_a_copy(rig):
 async def test_a_request_that_is_refused_is_not_tried_elsewhere(rig):
     a, b = await rig.fake(), await rig.fake()
     with pytest.raises(Rejected, match="context length"):
-        await draw(await rig.pool(a, b), ask(max_new_tokens=5000))
+        await draw(await rig.pool(a, b), ask([5] * 5000))
     assert len(a.requests + b.requests) == 1
 
 
