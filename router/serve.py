@@ -71,7 +71,9 @@ class Server(uvicorn.Server):
 
     async def _retire_connections(self, sockets: list[socket.socket]) -> None:
         """Closing an idle connection would lose a call that is on its way, without trace. So each may carry one."""
-        for listener in (*self.servers, *sockets):
+        for server in self.servers:
+            server.close()
+        for listener in sockets:
             listener.close()
         self.server_state.lame_duck = True
         for connection in self.server_state.connections:
