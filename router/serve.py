@@ -25,6 +25,7 @@ from router.options import ServeOptions
 from router.problems import STOPPING
 from router.service import Service
 from sessions.errors import Unavailable, Unusable
+from sessions.store import processes
 from sessions.store.backend import Backend
 from sessions.store.service import open_store
 from sessions.store.sqlite import SQLite
@@ -32,6 +33,7 @@ from sessions.store.sqlite import SQLite
 # Longer than any client's or proxy's own limit, so that a request never meets a connection that is being closed.
 _KEEP_ALIVE_SECONDS = 3600
 _SWITCH_SECONDS = 0.0002
+_SECONDS_TO_TELL_STORE = 1
 _SECONDS_BEFORE_DRAIN = 2
 _SECONDS_AFTER_DRAIN = 5
 """For the errors of the turns that were cut off to be stored and sent."""
@@ -61,9 +63,19 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
+        self._interrupted = False
+
+    def handle_exit(self, sig: int, frame: object) -> None:
+        """Only a second SIGINT cuts the drain short. A Ctrl+C gives a worker one of each signal, in either order."""
+        self.should_exit = True
+        if sig == signal.SIGINT:
+            self.force_exit, self._interrupted = self._interrupted, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.bell.close()
+        database = self._service.database
+        with suppress(Unavailable, TimeoutError):
+            await asyncio.wait_for(database.write(processes.drain, database.process), _SECONDS_TO_TELL_STORE)
         await self._retire_connections(sockets or [])
         cutting = asyncio.create_task(self._cut_off_late_turns())
         await super().shutdown(sockets)
@@ -133,8 +145,8 @@ async def _cut_off(service: Service) -> None:
 async def _stop(service: Service, housekeeping: asyncio.Task[None]) -> None:
     await service.fleet.finish_updates()
     tasks = [housekeeping, *(call.task for calls in service.running.values() for call in calls if call.task)]
-    for task in tasks:
-        task.cancel()
+    await _cut_off(service)
+    housekeeping.cancel()
     await asyncio.wait(tasks)
 
 

@@ -6,6 +6,7 @@ import msgspec
 
 from sessions.session import Session
 from sessions.store.backend import Connection
+from sessions.store.processes import ALL_DRAINING
 from sessions.turns import CallKey
 
 _SIBLINGS = """SELECT number, exchange FROM turns WHERE session = ? AND COALESCE(parent, -1) IN (
@@ -28,8 +29,8 @@ def note_unheard(db: Connection, id: str) -> None:
 def about(db: Connection, session: Session, *, all_calls_answered: bool = False) -> str | None:
     """Why this session, which has turns, is in doubt as of the latest roll call, if it is."""
     interrupted_since_call, process_lost, unheard = db.execute(
-        """SELECT last_interruption < interruptions, created_at < lost_at, unheard FROM sessions, service
-           WHERE key = ?""",
+        f"""SELECT last_interruption < interruptions OR {ALL_DRAINING}, created_at < lost_at, unheard
+            FROM sessions, service WHERE key = ?""",
         (session.key,),
     ).fetchone()
     # A call that is lost leaves no trace, so only a later answer shows that the agent got through.

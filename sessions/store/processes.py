@@ -1,8 +1,9 @@
 """The processes that use the store, and the interruptions in which one of them may have lost a call without trace.
 
 A process has a row, and its writing connection holds that row's key. So a row whose key nobody holds is that of a
-process that died, hung or lost the store. That is an interruption, and so is a time with no process at all. A process
-that joins others, or that leaves in good order, causes none.
+process that died, hung or lost the store. That is an interruption, and so is a time in which no process takes
+connections. One that is draining takes none, and has its key negated in its row. A process that joins others, or that
+leaves in good order, causes no interruption.
 """
 
 import time
@@ -10,9 +11,11 @@ import time
 from sessions.store.backend import Connection
 from sessions.store.statements import placeholders
 
+ALL_DRAINING = "(SELECT MAX(key) FROM processes) < 0"
+
 
 def join(db: Connection, key: int) -> None:
-    if not roll_call(db):
+    if not roll_call(db) or db.execute(f"SELECT {ALL_DRAINING}").fetchone()[0]:
         db.execute("UPDATE service SET interruptions = interruptions + 1, ticked_at = ?", (time.time(),))
     _enrol(db, key)
 
@@ -23,22 +26,27 @@ def rejoin(db: Connection, key: int) -> None:
     _enrol(db, key)
 
 
+def drain(db: Connection, key: int) -> None:
+    db.execute("UPDATE processes SET key = -key WHERE key = ?", (key,))
+
+
 def leave(db: Connection, key: int) -> None:
-    db.execute("DELETE FROM processes WHERE key = ?", (key,))
+    db.execute("DELETE FROM processes WHERE ABS(key) = ?", (key,))
 
 
 def roll_call(db: Connection) -> list[int]:
     """Strike out the processes that were lost, and give the keys of the rest."""
-    keys = [key for (key,) in db.execute("SELECT key FROM processes").fetchall()]
+    keys = [key for (key,) in db.execute("SELECT ABS(key) FROM processes").fetchall()]
     if lost := db.unheld(keys):
-        db.execute(f"DELETE FROM processes WHERE key IN ({placeholders(lost)})", lost)
+        db.execute(f"DELETE FROM processes WHERE ABS(key) IN ({placeholders(lost)})", lost)
         _note_loss(db)
     return [key for key in keys if key not in lost]
 
 
 def _enrol(db: Connection, key: int) -> None:
     db.hold(key)
-    db.execute("INSERT INTO processes (key) VALUES (?) ON CONFLICT DO NOTHING", (key,))
+    if not db.execute("SELECT 1 FROM processes WHERE ABS(key) = ?", (key,)).fetchone():
+        db.execute("INSERT INTO processes (key) VALUES (?)", (key,))
 
 
 def _note_loss(db: Connection) -> None:

@@ -1,8 +1,11 @@
 """Several processes on one store."""
 
 import asyncio
+import signal
+import socket
 import threading
 
+import httpx
 import pytest
 
 from tests.fake_sglang import FakeSGLang, Reply, assert_exact
@@ -24,6 +27,11 @@ async def process(router, serve_flags):
 
 def through(router, session):
     return Session(router, session.created)
+
+
+def refuses_connections(router):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", router.http.base_url.port)) != 0
 
 
 def push(router, version):
@@ -71,6 +79,52 @@ async def test_a_call_on_an_open_connection_is_answered_by_a_process_that_has_be
     answer = await router.http.post(path, json={"messages": HI})
     assert (answer.status_code, answer.headers["connection"]) == (200, "close")
     await stopping
+
+
+async def drain_with_a_turn(process, fake, how=signal.SIGTERM):
+    """Gives the session and the turn that keep it draining, once its port is closed."""
+    session, arrived = await process.session(), len(fake.requests) + 1
+    await session.chat(HI)
+    fake.replies.append(Reply(gate=asyncio.Event()))
+    turn = asyncio.gather(session.post([user("Slow")]), return_exceptions=True)
+    await fake.wait_for(arrived + 1)
+    process.process.send_signal(how)
+    await until(lambda: refuses_connections(process))
+    return session, turn
+
+
+async def test_a_port_that_was_closed_is_an_interruption_though_a_process_drained_throughout(
+    start_router, serve_flags, fake
+):
+    async with RouterProcess(*serve_flags) as old:
+        session = await old.session()
+        await session.chat(HI)
+        _, turn = await drain_with_a_turn(old, fake)
+        with pytest.raises(httpx.ConnectError):
+            await session.post([user("Refused")])
+        finished = await through(await start_router(), session).finish(reward=0)
+    await turn
+    assert finished["state"] == "failed"
+
+
+async def test_a_finish_that_reaches_the_last_process_after_its_port_has_closed_fails(router, session):
+    await session.chat(HI)
+    async with router._client(None) as harness:
+        ok(await harness.get("/health"))
+        stopping = asyncio.create_task(router.stop())
+        await until(lambda: refuses_connections(router))
+        finished = ok(await harness.post(f"{session.path}/finish", json={"reward": 0}))
+    await stopping
+    assert finished["state"] == "failed"
+
+
+async def test_a_drain_that_is_cut_short_fails_the_sessions_of_its_turns_and_no_other(router, process, session, fake):
+    await session.chat(HI)
+    unlucky, turn = await drain_with_a_turn(process, fake, signal.SIGINT)
+    process.process.send_signal(signal.SIGINT)
+    await asyncio.gather(turn, process.process.wait())
+    assert (await through(router, unlucky).finish(reward=0))["state"] == "failed"
+    assert (await session.finish(reward=0))["state"] == "finished"
 
 
 async def test_a_process_that_dies_for_good_fails_the_sessions_whose_calls_it_may_have_lost(router, process):

@@ -2,13 +2,13 @@
 
 import asyncio
 import signal
-import socket
 
 import psutil
 import pytest
 
 from tests.fake_sglang import Reply
 from tests.harness import RouterProcess, ok, until, user
+from tests.router.test_processes import refuses_connections
 
 
 @pytest.fixture
@@ -23,11 +23,6 @@ def workers(router):
 
 def have_ended(processes):
     return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes)
-
-
-def refuses_connections(router):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", router.http.base_url.port)) != 0
 
 
 async def test_dead_workers_are_replaced_and_none_outlives_the_supervisor(router):
@@ -57,3 +52,17 @@ async def test_a_signal_closes_the_port_and_drains_every_worker(router, fake):
         ok(answer)
     assert await router.process.wait() == 0
     assert have_ended(started)
+
+
+async def test_one_ctrl_c_drains_though_the_supervisor_passes_it_on_before_it_arrives(router, fake):
+    session, gate = await router.session(), asyncio.Event()
+    fake.replies.append(Reply(gate=gate))
+    turn = asyncio.create_task(session.post([user("Hi")]))
+    await fake.wait_for(1)
+    router.process.send_signal(signal.SIGINT)
+    await until(lambda: refuses_connections(router))
+    for worker in workers(router):
+        worker.send_signal(signal.SIGINT)
+    assert not (await asyncio.wait([turn], timeout=4))[0]
+    gate.set()
+    ok(await turn)
