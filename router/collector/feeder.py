@@ -118,7 +118,9 @@ class Feeder:
         group = await self._create(draw.id)
         draw.group_id = group.id
         self._source.note(draw)
-        if rewards := await self._runner.run(draw.prompt, group.sessions):
+        rewards = await self._runner.run(draw.prompt, group.sessions)
+        # With fewer, the router drops the group as failed.
+        if len(rewards) >= (2 if self._filters.get("drop_zero_variance", True) else 1):
             self._backoff = self._held_until = 0
             self._source.scored(
                 draw, solved=len(rewards) == len(group.sessions) and min(rewards) >= self._plan.max_reward
@@ -130,7 +132,7 @@ class Feeder:
         self._wake.set()
 
     def _back_off(self) -> None:
-        """An agent that is down fails at once, and would otherwise use up the prompts in moments."""
+        """An agent that is down fails at once, and would otherwise fill the store with failed sessions."""
         if time.monotonic() >= self._held_until:
             self._backoff = min(2 * self._backoff or _FIRST_BACKOFF, _LONGEST_BACKOFF)
             self._held_until = time.monotonic() + self._backoff

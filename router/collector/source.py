@@ -1,14 +1,23 @@
-"""Which prompt is next. Those that an earlier run left unfinished come first, then those that failed, then new ones."""
+"""Which prompt is next. Those that an earlier run left unfinished come first, then those that failed, then new ones.
 
+One that failed is held back until a group that began since has been scored, so an outage uses up none of its tries.
+"""
+
+import logging
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from router.client.errors import Invalid
 from router.collector.journal import Entry, Journal
 from router.collector.prompts import Prompt, prompt_id
 
+logger = logging.getLogger(__name__)
+
 _ATTEMPTS = 3
+_PATIENCE = 120.0
+"""Seconds for which a prompt is tried once no new one is left to tell its own fault from an outage."""
 _MOST_SKIPPED = 1_000_000
 """An endless iterator shows no epochs, so only a long run of retired prompts can say that it has no others."""
 
@@ -19,7 +28,8 @@ class Draw:
     id: str
     prompt: Prompt
     group_id: str | None = None
-    attempts: int = 0
+    taken_at: float = 0
+    failed_at: list[float] = field(default_factory=list)
 
 
 class Source:
@@ -31,12 +41,13 @@ class Source:
         self._read_to = max(self._earlier, default=-1)
         self._new = self._draws(epochs)
         self._again: deque[Draw] = deque()
+        self._held: deque[Draw] = deque()
         self._ended = False
         self.retired = sum(map(self._is_retired, self._streaks))
 
     @property
     def exhausted(self) -> bool:
-        return self._ended and not self._again
+        return self._ended and not self._again and not self._held
 
     def unfinished(self) -> list[Draw]:
         """Read as far as the earlier run did, and give what it had in flight. Call it once, before `take`."""
@@ -55,12 +66,17 @@ class Source:
         return draws
 
     def take(self) -> Draw | None:
+        draw: Draw | None
         if self._again:
-            return self._again.popleft()
-        if (draw := next(self._new, None)) is None:
-            self._ended = True
-        else:
+            draw = self._again.popleft()
+        elif draw := next(self._new, None):
             self.note(draw)
+        else:
+            self._ended = True
+            if not self._held:
+                return None
+            draw = self._held.popleft()
+        draw.taken_at = time.monotonic()
         return draw
 
     def note(self, draw: Draw, *, done: bool = False) -> None:
@@ -70,14 +86,17 @@ class Source:
         self._again.append(draw)
 
     def failed(self, draw: Draw) -> None:
-        """The fault may be an outage's and not the prompt's, so it gets a few tries."""
-        draw.attempts += 1
-        if draw.attempts < _ATTEMPTS:
-            self.put_back(draw)
-        else:
-            self.note(draw, done=True)
+        draw.failed_at.append(now := time.monotonic())
+        if len(draw.failed_at) < _ATTEMPTS or (self._ended and now - draw.failed_at[0] < _PATIENCE):
+            self._held.append(draw)
+            return
+        logger.warning("The prompt %r is skipped, since %d of its groups failed.", draw.id, len(draw.failed_at))
+        # At the end of the prompts the fault may still be an outage's, so a later run draws it again.
+        self.note(draw, done=not self._ended)
 
     def scored(self, draw: Draw, *, solved: bool) -> None:
+        while self._held and self._held[0].failed_at[-1] <= draw.taken_at:
+            self.put_back(self._held.popleft())
         if self._retire_after and not self._is_retired(draw.id) and (solved or self._streaks.get(draw.id)):
             self._streaks[draw.id] = self._streaks.get(draw.id, 0) + 1 if solved else 0
             self._journal.note_streak(draw.id, self._streaks[draw.id])

@@ -31,8 +31,8 @@ async def test_every_dropped_group_is_replaced(client):
     async with AsyncCollector(client, prompts, Agent(), **SMALL, max_staleness=0) as collector:
         batch = await collector.batch("b")
     assert batch.report.prompt_ids == ["4", "9"]
-    causes = ("all_solved", "all_zero", "all_equal", "failed")
-    assert [batch.metrics[f"groups/dropped/{cause}"] for cause in causes] == [2, 2, 2, 2]
+    assert [batch.metrics[f"groups/dropped/{cause}"] for cause in ("all_solved", "all_zero", "all_equal")] == [2, 2, 2]
+    assert 2 <= batch.metrics["groups/dropped/failed"] <= 2 * 3
 
 
 async def test_groups_that_go_stale_are_replaced(client):
@@ -153,16 +153,30 @@ async def test_an_agents_fault_is_a_failed_rollout(client, router, caplog, fault
     assert not any(each["session_id"] in caplog.text for each in sessions)
 
 
-async def test_a_short_outage_skips_no_prompt(client):
+@pytest.mark.parametrize("outage", [range(8), range(40), range(1, 40)])
+@pytest.mark.parametrize("count", [4, 24])
+async def test_an_outage_skips_no_prompt(client, monkeypatch, outage, count):
+    monkeypatch.setattr("router.collector.feeder._LONGEST_BACKOFF", 0.01)
+    monkeypatch.setattr("router.collector.source._PATIENCE", 60)
     agent, calls = Agent(), itertools.count()
 
     async def flaky(prompt, session):
-        if next(calls) < 8:
+        if next(calls) in outage:
             raise ConnectionError
         return await agent(prompt, session)
 
-    async with AsyncCollector(client, numbered(4), flaky, group_size=2, batch_groups=4, epochs=1) as collector:
-        assert sorted((await collector.batch("b")).report.prompt_ids) == ["0", "1", "2", "3"]
+    plan = {"group_size": 2, "batch_groups": count, "concurrency": 4, "epochs": 1}
+    async with AsyncCollector(client, numbered(count), flaky, **plan) as collector:
+        assert sorted(map(int, (await collector.batch("b")).report.prompt_ids)) == list(range(count))
+
+
+async def test_a_prompt_that_fails_while_others_do_not_is_skipped_aloud(client, caplog):
+    agent, prompts = Agent(), [{"id": "broken", "rewards": ["not a number"]}, *numbered(99)]
+    async with AsyncCollector(client, prompts, agent, group_size=2, batch_groups=1, max_staleness=0) as collector:
+        for name in "abcd":
+            await collector.batch(name)
+    assert agent.started["broken"] == 3 * 2
+    assert "'broken' is skipped" in caplog.text
 
 
 async def test_it_says_loudly_that_nearly_everything_is_dropped(client, caplog):

@@ -22,6 +22,17 @@ async def test_prompts_in_flight_at_a_stop_are_run_again(client, plan):
     assert sorted(second.started) == [0, 2, 4, 5]
 
 
+async def test_prompts_that_an_outage_outlasted_are_left_to_the_next_run(client, plan, caplog):
+    async def down(prompt, session):
+        raise ConnectionError
+
+    for agent in (down, Agent()):
+        async with AsyncCollector(client, numbered(3), agent, **plan, epochs=1) as collector:
+            await collector.wait()
+    assert sorted(agent.started) == [0, 1, 2]
+    assert caplog.text.count("is skipped") == 3
+
+
 async def test_retired_prompts_stay_retired(client, plan):
     prompts, agent = [{"id": "easy", "rewards": [1]}, {"id": "fair"}], Agent()
     for epochs in (1, 3):
