@@ -50,7 +50,7 @@ def learn(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch
     return log_ratios[tensors.versions == version].abs().max().item()
 
 
-def train(client: Client, checkpoint: Path, steps: int, seed: int) -> tuple[Curve, Curve, float]:
+def train(client: Client, checkpoints: Path, steps: int, seed: int) -> tuple[Curve, Curve, float]:
     model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     model.get_input_embeddings().requires_grad_(False)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-5, betas=(0.5, 0.999), fused=True)
@@ -58,6 +58,8 @@ def train(client: Client, checkpoint: Path, steps: int, seed: int) -> tuple[Curv
     run, rewards, evals, gap = f"grpo-{first}", Curve(), Curve(), 0.0
 
     def push(step: int) -> None:
+        # An engine that restarts loads the current version's folder, so two folders take turns.
+        checkpoint = checkpoints / str(step % 2)
         model.save_pretrained(checkpoint)
         client.push_weights(checkpoint, first + step)
 
@@ -128,7 +130,7 @@ def main() -> None:
         nullcontext(args.url) if args.url else own_router(Path(folder, "data")) as url,
         Client(url) as client,
     ):
-        rewards, evals, gap = train(client, Path(folder, "checkpoint"), args.steps, args.seed)
+        rewards, evals, gap = train(client, Path(folder, "checkpoints"), args.steps, args.seed)
     plot(rewards, evals, args.plot)
     print(json.dumps({"eval_before": evals[0], "eval_after": evals[len(rewards)], "max_logprob_gap": gap}))
 

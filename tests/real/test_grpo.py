@@ -52,11 +52,11 @@ async def test_the_trainer_steps_on_exact_logprobs_and_waits_for_its_last_eval(t
 async def test_a_trainer_that_is_stopped_leaves_neither_its_router_nor_its_files(tmp_path):
     trainer = await start(tmp_path)
     try:
-        await until(lambda: any(tmp_path.glob("*/checkpoint")), seconds=300)
+        await until(lambda: any(tmp_path.glob("*/checkpoints")), seconds=300)
         children = psutil.Process(trainer.pid).children()
     finally:
         trainer.send_signal(signal.SIGTERM)
         await trainer.communicate()
     assert children
     assert not any(child.is_running() for child in children)
-    assert not [*tmp_path.glob("*/checkpoint"), *tmp_path.glob("*/data")]
+    assert not [*tmp_path.glob("*/checkpoints"), *tmp_path.glob("*/data")]
