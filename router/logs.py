@@ -1,8 +1,10 @@
 """One line for each event, as logfmt or JSON. No line holds a key, a whole session ID or a message's text."""
 
+import json
 import logging
 import re
 import time
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
@@ -35,16 +37,21 @@ class _Formatter(logging.Formatter):
         }
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
-        if self._json:
-            line = msgspec.json.encode(fields).decode()
-        else:
-            line = " ".join([f"{name}={_quoted(value)}" for name, value in fields.items()])
+        line = _json(fields) if self._json else " ".join([f"{name}={_quoted(value)}" for name, value in fields.items()])
         # Also in what a library logs, such as a path in an exception.
         return _SESSION_ID.sub(r"\1", line)
 
 
 def _quoted(value: object) -> str:
-    return value if isinstance(value, str) and _BARE.fullmatch(value) else msgspec.json.encode(value).decode()
+    return value if isinstance(value, str) and _BARE.fullmatch(value) else _json(value)
+
+
+def _json(value: object) -> str:
+    """An error may quote anything, so whatever a terminal would act on is escaped."""
+    with suppress(UnicodeEncodeError):
+        if (text := msgspec.json.encode(value).decode()).isprintable():
+            return text
+    return json.dumps(value)
 
 
 def configure(format: Format = "text", level: str = "info") -> None:

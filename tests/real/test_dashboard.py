@@ -223,7 +223,7 @@ async def test_hostile_text_stays_text_everywhere(page, router, fake):
     group = await new_group(router, 3, queue=name, prompt_id=name, metadata={HOSTILE: HOSTILE})
     call = {"id": "c", "type": "function", "function": {"name": HOSTILE, "arguments": json.dumps({"a": HOSTILE})}}
     history = [
-        user(f"{HOSTILE}\u202eback\x1b[2J"),
+        user(f"{HOSTILE}\u202e\u200fback\x1b[2J"),
         {"role": "assistant", "content": HOSTILE, "reasoning_content": HOSTILE, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "c", "content": "x" * 3000},
     ]
@@ -251,7 +251,7 @@ async def test_hostile_text_stays_text_everywhere(page, router, fake):
     await page.get_by_text("ID, settings and metadata").click()
     await shows(".finding", ".facts", ".preview", ".reasoning", ".call", ".message.sampled")
     await expect(page.locator("details pre")).to_contain_text(json.dumps(HOSTILE))
-    await expect(page.locator(".message").first).to_contain_text("‹U+202E›back␛[2J")
+    await expect(page.locator(".message").first).to_contain_text("‹U+202E›‹U+200F›back␛[2J")
     await page.get_by_role("link", name="Logprob").click()
     await shows(".tokens")
 

@@ -1,10 +1,12 @@
 """Metrics and logs."""
 
 import json
+import logging
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from router.logs import _Formatter
 from tests.fake_sglang import Reply
 from tests.harness import RouterProcess, ok, refused, user
 
@@ -73,3 +75,11 @@ async def test_each_rollout_is_one_short_line_without_secrets(model_dir, fake, t
     else:
         assert f"message=rollout session={solved.id[:12]} state=finished reward=0.5 turns=1 " in lines[0]
         assert lines[1].endswith(' cause="the harness reported an error"')
+
+
+@pytest.mark.parametrize("format", ["text", "json"])
+@pytest.mark.parametrize("text", ["a\x1b[2J\nb", "a\x9b2J", "a\x7f", "a\u202eb", "a\u2028b", "a\udc80"])
+def test_no_line_can_steer_a_terminal(format, text):
+    line = _Formatter(format).format(logging.makeLogRecord({"msg": text, "levelname": "INFO"}))
+    assert line.isprintable()
+    assert text == (json.loads(line)["message"] if format == "json" else json.loads(line.partition("message=")[2]))

@@ -2,7 +2,7 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 // Controls, and the marks that reorder or hide the text around them.
-const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069\ufeff]/g;
+const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff]/g;
 
 function visible(text) {
   return text.replace(UNSEEN, (character) => {
