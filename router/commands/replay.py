@@ -59,7 +59,10 @@ def replay(
         tensors = _window(sample, chosen, part, model.device)
         wanted = tensors.loss_mask[0]
         keep = 0 if wanted.any() else 1
-        output = model(input_ids=tensors.input_ids[:, :-1], use_cache=True, logits_to_keep=keep, **cache)
+        try:
+            output = model(input_ids=tensors.input_ids[:, :-1], use_cache=True, logits_to_keep=keep, **cache)
+        except (IndexError, RuntimeError) as error:  # Too few positions, or too little memory.
+            raise Unusable(f"The checkpoint cannot replay {len(sample):,} tokens. {describe(error)}") from None
         # Its name differs between versions of transformers.
         cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
         if not cache and part.stop <= last:

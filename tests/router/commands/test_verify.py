@@ -117,6 +117,8 @@ async def test_a_broken_checkpoint_does_not_pass(router, session, command, model
     assert "Cannot load" in (await verify(tmp_path / "absent")).refusal
     assert "Cannot load" in (await verify(folder, "--device", "abacus")).refusal
     assert "another model's" in (await verify(small)).refusal
+    short = save_tiny_model(tmp_path / "short", model_dir, kind="gpt2", max_position_embeddings=8)
+    assert "cannot replay" in (await verify(short)).refusal
     weights = load_file(folder / "model.safetensors")
     save_file(weights | {"lm_head.weight": weights.pop("lm_head.weight") * np.nan}, folder / "model.safetensors")
     assert "max gap inf" in failed(await verify(folder))
