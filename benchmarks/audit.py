@@ -25,6 +25,8 @@ class Transcript:
 
 @dataclass
 class _Sample:
+    group: str
+    reward: float | None
     text: str
     replies: list[str]
     fingerprints: list[int]
@@ -37,6 +39,7 @@ class Audit:
         self._tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         self._trained: Counter[int] = Counter()
         self._groups: Counter[str] = Counter()
+        self._trained_groups: set[str] = set()
 
     def check_batch(self, groups: Sequence[str], samples: bytes, transcripts: Mapping[str, Transcript]) -> set[str]:
         """Takes the groups that it took or dropped. Gives the sessions that it trains on."""
@@ -51,12 +54,17 @@ class Audit:
                 replies - Counter(answer for _, answer in transcript.exchanges)
             ).total()
             self._trained.update(fingerprint for sample in found for fingerprint in sample.fingerprints)
+            self._trained_groups.add(found[0].group)
         self.counts["sessions trained"] += len(sessions)
         return set(sessions)
 
     def check_untrained(self, id: str, samples: bytes, transcript: Transcript) -> None:
-        """A session that failed still has every turn that was answered."""
-        self._check_kept(self._read(samples).get(id, []), transcript)
+        """It must have failed, or its group been dropped, and it still has every turn that was answered."""
+        found = self._read(samples).get(id, [])
+        self._check_kept(found, transcript)
+        self.faults["finished rollouts left out of their batch"] += any(
+            sample.reward is not None and sample.group in self._trained_groups for sample in found
+        )
         self.counts["sessions failed or dropped"] += 1
 
     def conclude(self, created: Sequence[str], sampled: Counter[int]) -> None:
@@ -84,7 +92,8 @@ class Audit:
         for index, info in enumerate(orjson.loads(arrays["info"].tobytes())):
             part = slice(*arrays["offsets"][index : index + 2])
             tokens, loss, versions = (arrays[name][part] for name in ("tokens", "loss_mask", "versions"))
-            sample = _Sample(self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False), [], [])
+            text = self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
+            sample = _Sample(info["group_id"], info["reward"], text, [], [])
             for start, end in np.flatnonzero(np.diff(loss, prepend=0, append=0)).reshape(-1, 2):
                 sample.replies.append(self._tokenizer.decode(tokens[start:end].tolist()))
                 sample.fingerprints += fingerprints(tokens[:start], tokens[start:end], versions[start:end])

@@ -22,6 +22,10 @@ async def test_no_fault_loses_a_turn_or_trains_on_a_wrong_one(model_dir, databas
     assert all(happened[name] for name in ("tokens trained", "calls that failed", "calls dropped by their client"))
 
 
+def info(session, reward):
+    return np.frombuffer(orjson.dumps([{"session_id": session, "group_id": "g", "reward": reward}]), np.uint8)
+
+
 @pytest.mark.parametrize(
     ("harm", "finding"),
     [
@@ -35,6 +39,7 @@ async def test_no_fault_loses_a_turn_or_trains_on_a_wrong_one(model_dir, databas
         ({"transcript": Transcript([("Ho", "Hello")])}, "conversations with a wrong context"),
         ({"transcript": Transcript([])}, "replies trained on but not received, or twice"),
         ({"transcript": Transcript([("Hi", "Hello")], gave_up=True)}, "outages trained on"),
+        ({"untrained_reward": 0}, "finished rollouts left out of their batch"),
     ],
 )
 def test_the_audit_finds_each_kind_of_harm(model_dir, harm, finding):
@@ -46,10 +51,12 @@ def test_the_audit_finds_each_kind_of_harm(model_dir, harm, finding):
         "loss_mask": np.array([0] * len(prompt) + [1] * len(reply), np.uint8),
         "versions": np.full(len(prompt + reply), harm.get("version", 3), np.int32),
         "offsets": np.array([0, len(prompt + reply)]),
-        "info": np.frombuffer(orjson.dumps([{"session_id": "s"}]), np.uint8),
+        "info": info("s", 1),
     }
     audit = Audit(model_dir)
     for _ in range(harm.get("batches", 1)):
         audit.check_batch(["g"], save(arrays), {"s": harm.get("transcript", Transcript([("Hi", "Hello")]))})
+    untrained = save(arrays | {"info": info("t", harm.get("untrained_reward"))})
+    audit.check_untrained("t", untrained, Transcript([("Hi", "Hello")]))
     audit.conclude(["g"], Counter(fingerprints(prompt, reply, [3] * len(reply))))
     assert finding in +audit.faults if finding else not audit.faults.total()
