@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import subprocess
 
 import httpx
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from router.http.agents import MAX_BODY
 from tests.fake_sglang import Reply
 from tests.harness import SSL, BaseRouter, RouterProcess, ok, refused, user
-from tests.servers import Nginx
+from tests.servers import ROOT, Nginx, free_port
 from tests.trainer import cut, played, samples
 
 KEY = "admin-secret"
@@ -38,6 +39,13 @@ class Front(BaseRouter):
     async def stop(self):
         await self.http.aclose()
         self.nginx.__exit__()
+
+
+def test_nginx_takes_the_shipped_list_of_replicas():
+    with Nginx([f"127.0.0.1:{free_port()}"]) as nginx:
+        nginx.stop()
+        (nginx.folder / "replicas.conf").write_text((ROOT / "docker/replicas.conf").read_text())
+        subprocess.run([*nginx.process.args, "-t"], check=True, stdout=subprocess.DEVNULL)
 
 
 async def test_a_session_stays_on_one_replica_however_it_is_named(front, replicas, fake):
