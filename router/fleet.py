@@ -48,17 +48,21 @@ class Fleet:
         )
         self.pool.catches_up = False
 
-    async def start(self) -> None:
+    async def start(self, *, first: bool) -> None:
+        """Only the first worker stores the flagged engines. A later one would bring back those removed since."""
         options = self._options
         check_captures(options, self._model)
         await self._sync_weights()
         known = await self._database.read(store.engines)
         flagged = {engine_id(url): url for url in options.engine}
-        joins = [self._join_at_start(url, known=id in known) for id, url in flagged.items()] or [self._join_embedded()]
+        joins = [self._join_at_start(url, known=id in known) for id, url in flagged.items() if first or id in known]
+        if not flagged:
+            joins = [self._join_embedded()]
         for result in await asyncio.gather(*joins, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise Unusable(str(result)) if isinstance(result, EngineError) else result
-        await self._database.write(store.set_flagged, flagged)
+        if first:
+            await self._database.write(store.set_flagged, flagged)
         await self.sync()
         self._following, self._catching_up = asyncio.create_task(self._follow()), asyncio.create_task(self._catch_up())
 

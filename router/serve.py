@@ -100,7 +100,7 @@ class Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def open_service(options: ServeOptions, model: Model) -> AsyncIterator[Service]:
+async def open_service(options: ServeOptions, model: Model, *, first: bool = True) -> AsyncIterator[Service]:
     captures = {"--routed-experts": options.routed_experts, "--indexer-topk": options.indexer_topk}
     async with AsyncExitStack() as stack:
         database = await open_store(
@@ -112,7 +112,7 @@ async def open_service(options: ServeOptions, model: Model) -> AsyncIterator[Ser
         database.on_transaction = metrics.time_store
         fleet = Fleet(options, model, database)
         stack.push_async_callback(fleet.close)
-        await fleet.start()
+        await fleet.start(first=first)
         try:
             await database.join()
         except Unavailable as error:
@@ -150,9 +150,11 @@ async def _stop(service: Service, housekeeping: asyncio.Task[None]) -> None:
     await asyncio.wait(tasks)
 
 
-async def serve(options: ServeOptions, model: Model, listener: socket.socket, ready: Callable[[], None]) -> None:
+async def serve(
+    options: ServeOptions, model: Model, listener: socket.socket, ready: Callable[[], None], *, first: bool
+) -> None:
     _tune_process(options)
-    async with open_service(options, model) as service:
+    async with open_service(options, model, first=first) as service:
         server = Server(service)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, server.handle_exit, number, None)

@@ -44,7 +44,7 @@ def _work(options: ServeOptions, listener: socket.socket, ready: Callable[[], No
         logger.warning("%s", "\n".join(report.lines))
     if first and model.reply_format.warning:
         logger.warning("%s", model.reply_format.warning)
-    uvloop.run(serve(options, model, listener, ready))
+    uvloop.run(serve(options, model, listener, ready, first=first))
 
 
 def _welcome(options: ServeOptions, listener: socket.socket) -> str:

@@ -66,3 +66,15 @@ async def test_one_ctrl_c_drains_though_the_supervisor_passes_it_on_before_it_ar
     assert not (await asyncio.wait([turn], timeout=4))[0]
     gate.set()
     ok(await turn)
+
+
+@pytest.mark.parametrize("shut_down", [False, True])
+async def test_a_replaced_worker_leaves_a_removed_engine_removed(router, fake, shut_down):
+    [engine], first = ok(await router.http.get("/engines"))["engines"], workers(router)
+    assert (await router.http.delete(f"/engines/{engine['id']}")).status_code == 204
+    if shut_down:
+        await fake.stop()
+    for worker in first:
+        worker.kill()
+    await until(lambda: len(workers(router) - first) == 2)
+    assert ok(await router.http.get("/engines", timeout=30))["engines"] == []
