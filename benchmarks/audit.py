@@ -21,6 +21,7 @@ class Transcript:
     """Each question that was answered, with its answer."""
     gave_up: bool = False
     """Its last call failed, and it reported a low reward as a careless harness would."""
+    reward: float | None = None
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Audit:
             transcript = transcripts[id]
             self._check_kept(found, transcript)
             self.faults["outages trained on"] += transcript.gave_up
+            self.faults["samples with a wrong reward"] += sum(each.reward != transcript.reward for each in found)
             replies = Counter(reply for sample in found for reply in sample.replies)
             self.faults["replies trained on but not received, or twice"] += (
                 replies - Counter(answer for _, answer in transcript.exchanges)

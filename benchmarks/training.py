@@ -79,7 +79,8 @@ class Training:
             messages.append({"role": "assistant", "content": answer})
             transcript.exchanges.append((question, answer))
             self.counts["turns answered"] += 1
-        outcome = {"reward": 0 if transcript.gave_up else reward, "all_calls_answered": careful}
+        transcript.reward = 0 if transcript.gave_up else reward
+        outcome = {"reward": transcript.reward, "all_calls_answered": careful}
         await self._admin("POST", f"/sessions/{id}/finish", outcome)
 
     async def _ask(self, id: str, messages: list[dict], marks_retries: bool, gives_up: bool) -> str | None:

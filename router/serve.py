@@ -25,7 +25,6 @@ from router.options import ServeOptions
 from router.problems import STOPPING
 from router.service import Service
 from sessions.errors import Unavailable, Unusable
-from sessions.store import processes
 from sessions.store.backend import Backend
 from sessions.store.service import open_store
 from sessions.store.sqlite import SQLite
@@ -73,9 +72,8 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.bell.close()
-        database = self._service.database
         with suppress(Unavailable, TimeoutError):
-            await asyncio.wait_for(database.write(processes.drain, database.process), _SECONDS_TO_TELL_STORE)
+            await asyncio.wait_for(self._service.database.drain(), _SECONDS_TO_TELL_STORE)
         await self._retire_connections(sockets or [])
         cutting = asyncio.create_task(self._cut_off_late_turns())
         await super().shutdown(sockets)

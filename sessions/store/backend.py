@@ -33,7 +33,7 @@ class Connection(Protocol):
 class Backend(Protocol):
     name: str
     types: Mapping[str, str]
-    """Its spelling of the column types `serial` and `blob`."""
+    """Its spelling of the column types `serial` and `blob`, and of the collation `bytewise`."""
     begin_write: str
     """Begins a transaction, and waits until no other process is writing."""
     begin_read: str

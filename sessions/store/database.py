@@ -41,7 +41,7 @@ class Database:
         """This process's key, among those that use the store."""
         self.failure: Unavailable | None = None
         """Why the latest commit failed, if it did."""
-        self._joined = False
+        self._joined = self._draining = False
         self._unreachable = (0.0, "")
         """When the latest attempt to connect that failed was begun, and why it failed."""
         self._loop = asyncio.get_running_loop()
@@ -89,6 +89,11 @@ class Database:
         """From now until `close`, losing this process counts as an interruption. It must write every few seconds."""
         await self.write(processes.join, self.process)
         self._joined = True
+
+    async def drain(self) -> None:
+        """This process takes no more connections."""
+        self._draining = True
+        await self.write(processes.drain, self.process)
 
     async def close(self) -> None:
         with suppress(Unavailable):
@@ -177,7 +182,7 @@ class Database:
         connection = self._connect()
         if self._joined and threading.current_thread() is self._writer:
             connection.execute(begin)
-            processes.rejoin(connection, self.process)
+            processes.rejoin(connection, self.process, draining=self._draining)
             connection.execute("COMMIT")
         connection.execute(begin)
         return connection

@@ -116,7 +116,11 @@ class PostgreSQL:
             # The driver's message quotes the URL.
             raise Unusable("--database is not a URL that libpq can read. Check its escapes and parameters.") from None
         self.name = f"the PostgreSQL database {given.get('dbname', 'of that user')}"
-        self.types: Mapping[str, str] = {"serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "blob": "BYTEA"}
+        self.types: Mapping[str, str] = {
+            "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+            "blob": "BYTEA",
+            "bytewise": '"C"',
+        }
         self.failures: tuple[type[Exception], ...] = (_Failure,)
         self._parameters = make_conninfo("", **(_DEFAULTS | given))
         self._disk = disk

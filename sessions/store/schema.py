@@ -20,7 +20,7 @@ _VERSION_1 = (
         updater BIGINT
     )""",
     "INSERT INTO service DEFAULT VALUES",
-    "CREATE TABLE processes (key BIGINT PRIMARY KEY)",
+    "CREATE TABLE processes (key BIGINT PRIMARY KEY, draining INTEGER NOT NULL DEFAULT 0)",
     """CREATE TABLE engines (
         id TEXT PRIMARY KEY,
         url TEXT NOT NULL UNIQUE,
@@ -29,7 +29,7 @@ _VERSION_1 = (
     )""",
     """CREATE TABLE sessions (
         key {serial},
-        id TEXT NOT NULL UNIQUE,
+        id TEXT COLLATE {bytewise} NOT NULL UNIQUE,
         state TEXT NOT NULL DEFAULT 'open',
         turn_count INTEGER NOT NULL DEFAULT 0,
         last_call TEXT,

@@ -55,7 +55,11 @@ class SQLite:
 
     def __init__(self, folder: Path) -> None:
         self.name = str(folder)
-        self.types: Mapping[str, str] = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "blob": "BLOB"}
+        self.types: Mapping[str, str] = {
+            "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+            "blob": "BLOB",
+            "bytewise": "BINARY",
+        }
         self.failures: tuple[type[Exception], ...] = (sqlite3.DatabaseError, OSError)
         self._folder = folder
         self._file = folder / "rollouts.db"

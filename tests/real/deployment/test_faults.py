@@ -39,6 +39,7 @@ def info(session, reward):
         ({"transcript": Transcript([("Ho", "Hello")])}, "conversations with a wrong context"),
         ({"transcript": Transcript([])}, "replies trained on but not received, or twice"),
         ({"transcript": Transcript([("Hi", "Hello")], gave_up=True)}, "outages trained on"),
+        ({"transcript": Transcript([("Hi", "Hello")], reward=0)}, "samples with a wrong reward"),
         ({"untrained_reward": 0}, "finished rollouts left out of their batch"),
     ],
 )
@@ -55,7 +56,7 @@ def test_the_audit_finds_each_kind_of_harm(model_dir, harm, finding):
     }
     audit = Audit(model_dir)
     for _ in range(harm.get("batches", 1)):
-        audit.check_batch(["g"], save(arrays), {"s": harm.get("transcript", Transcript([("Hi", "Hello")]))})
+        audit.check_batch(["g"], save(arrays), {"s": harm.get("transcript", Transcript([("Hi", "Hello")], reward=1))})
     untrained = save(arrays | {"info": info("t", harm.get("untrained_reward"))})
     audit.check_untrained("t", untrained, Transcript([("Hi", "Hello")]))
     audit.conclude(["g"], Counter(fingerprints(prompt, reply, [3] * len(reply))))

@@ -8,7 +8,7 @@ import pytest
 
 from sessions.store import postgres as backend
 from tests.harness import ok, refused, user
-from tests.servers import PASSWORD, Postgres
+from tests.servers import PASSWORD, Postgres, query
 
 HI = [user("Hi")]
 
@@ -87,3 +87,11 @@ async def test_a_replica_that_hangs_in_a_write_holds_up_the_others_only_for_a_wh
     with pytest.raises(Exception, match="not available"):
         await write
     assert ok(await stuck.http.get("/weights"))["version"] == 0
+
+
+async def test_a_session_is_found_by_its_prefix_whatever_the_databases_collation(server, start_router):
+    query(server.url(), "CREATE DATABASE danish TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'da-DK'")
+    router = await start_router(database=server.url("danish"))
+    await router.session()
+    await router.service.database.write(lambda db: db.execute("UPDATE sessions SET id = 'rrs_1aa0'"))
+    assert len(ok(await router.http.get("/sessions?id_prefix=rrs_1"))["sessions"]) == 1
