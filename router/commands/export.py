@@ -30,7 +30,7 @@ _SESSIONS_AT_ONCE = 8
 class Options(Selection):
     file: Annotated[Path, POSITIONAL]
     """It ends in .parquet or .jsonl. One that exists is replaced, once the new one is whole."""
-    state: State | None = None
+    in_state: State | None = None
     """Of all sessions, only those that are `open`, `finished` or `failed`."""
     text: bool = False
     """Add each sample's prompt and response as text."""
@@ -41,8 +41,8 @@ class Options(Selection):
     def _coherent(self) -> Self:
         if self.file.suffix not in (".parquet", ".jsonl"):
             raise ValueError("the file's name must end in .parquet or .jsonl")
-        if self.state and (self.session or self.batch):
-            raise ValueError("--state chooses among all sessions, so it cannot go with --session or --batch")
+        if self.in_state and (self.session or self.batch):
+            raise ValueError("--in-state chooses among all sessions, so it cannot go with --session or --batch")
         return self
 
 
@@ -109,8 +109,10 @@ async def _of_one(remote: Remote, path: str, options: Options) -> AsyncGenerator
 
 async def _of_all(remote: Remote, options: Options, counts: Counter[str]) -> AsyncGenerator[Sample, None]:
     stored = (await remote.get(OVERVIEW, Overview)).sessions
-    with terminal.progress(stored[options.state] if options.state else sum(stored.values()), "sessions") as progress:
-        async for ids in _ids(remote, options.state):
+    with terminal.progress(
+        stored[options.in_state] if options.in_state else sum(stored.values()), "sessions"
+    ) as progress:
+        async for ids in _ids(remote, options.in_state):
             for batch in await asyncio.gather(*(_unless_freed(remote, id, options.file.parent) for id in ids)):
                 counts["freed"] += batch is None
                 for sample in batch or ():

@@ -65,7 +65,7 @@ async def test_all_sessions_come_with_whatever_captures_each_has(
         expected = [sample for session in sessions for sample in await session.samples()]
         assert {"routed_experts" in sample for sample in expected} == {True, False}
         assert_holds(folder / name, expected)
-        assert "Wrote 2 samples" in (await command(router, "export", folder / name, "--state", "failed")).text
+        assert "Wrote 2 samples" in (await command(router, "export", folder / name, "--in-state", "failed")).text
         assert_holds(folder / name, await sessions[4].samples())
 
 
@@ -131,8 +131,8 @@ async def test_what_cannot_be_exported_is_one_line_and_no_file(router, command, 
         (["absent/out.jsonl"], "Cannot write"),
         (["out.jsonl", "--batch", ".."], "No batch is named '..'"),
         (["out.jsonl", "--batch", "done"], "was acknowledged"),
-        (["out.jsonl", "--state", "open"], "no such samples"),
-        (["out.jsonl", "--batch", "b", "--state", "open"], "--state"),
+        (["out.jsonl", "--in-state", "open"], "no such samples"),
+        (["out.jsonl", "--batch", "b", "--in-state", "open"], "--in-state"),
         (["out.jsonl", "--batch", "b", "--session", "rrs_0"], "not both"),
     ):
         assert cause in (await command(router, "export", folder / arguments[0], *arguments[1:])).refusal
