@@ -3,7 +3,10 @@
 import asyncio
 import json
 import subprocess
+import sys
+import textwrap
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from openai import OpenAI
@@ -12,13 +15,14 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from router.client import Client
+from router.client import AsyncClient, Client, converters
 from router.collector import Collector
 from tests.engines.embedded.replies import ask, prompt
 from tests.fake_sglang import FakeSGLang
 from tests.harness import Router, Session, ok, user
 from tests.manual import PAGES, examples
 from tests.real.clients.test_frameworks import ANSWER, SHELL_LOOP, call, started
+from tests.router.client.test_converters import Digits, batch_of, sample, two_groups
 from tests.tiny_models import save_tiny_model
 from tests.trainer import counts
 
@@ -218,6 +222,54 @@ async def test_the_embedded_engine_samples_with_an_adapter(code, tiny_model, tmp
     finally:
         await names["engine"].close()
     assert piece.finish == "length"
+
+
+@example("trainers.md#miles-and-slime")
+async def test_slime_gets_groups_of_samples(code, run):
+    args = SimpleNamespace(n_samples_per_prompt=2, rollout_top_p=1)
+    theirs = {"args": args, "RolloutSamplingMask": dict, "Sample": SimpleNamespace(from_dict=dict)}
+    samples = run(code, batch=two_groups(), tokenizer=Digits(), **theirs, **vars(converters))["samples"]
+    assert [[each["reward"] for each in group] for group in samples] == [[0, 0.25], [0.5, 0.75]]
+
+
+@example("trainers.md#verl")
+async def test_verl_gets_a_rollout(code, run, router, fake):
+    fake.replies.append("Hello")
+    async with AsyncClient(router.url) as client, client.session() as session:
+        await session.chat([user("Hi")])
+        await session.finish(reward=1)
+        function = f"async def loop():\n{textwrap.indent(code, '    ')}"
+        output = await run(function, session=session, AgentLoopOutput=dict, **vars(converters))["loop"]()
+    assert (fake.tokenizer.decode(output["response_ids"]), output["reward_score"]) == ("Hello", 1)
+
+
+@example("trainers.md#open-instruct")
+async def test_open_instruct_gets_a_result_for_a_group(code, run):
+    batch = batch_of(*(sample(number) for number in range(8)))
+    for info in batch.infos:
+        info.prompt_id = "7"
+    result = run(code, batch=batch, queries={"7": [10, 11]}, GenerationResult=dict, **vars(converters))["result"]
+    assert (result["index"], len(result["responses"])) == (7, 8)
+
+
+@example("trainers.md#trl")
+async def test_trl_gets_a_steps_batch_and_its_rewards(code, run):
+    collector = SimpleNamespace(batch={"step-3": two_groups()}.get)
+    theirs = {"model": None, "GRPOTrainer": lambda _, **settings: SimpleNamespace(**settings)}
+    trainer = run(code.replace(", ...)", ")"), collector=collector, **theirs, **vars(converters))["trainer"]
+    trainer.state, trainer.num_generations = SimpleNamespace(global_step=3), 2
+    assert trainer.reward_funcs(**trainer.rollout_func([], trainer)) == [0, 0.25, 0.5, 0.75]
+
+
+@example("trainers.md#the-router-as-miles-session-server")
+async def test_miles_generates_with_the_routers_address(code, run, monkeypatch):
+    async def generate(input):
+        return input.args.session_server_ip, input.args.session_server_ports
+
+    generate.add_arguments = print
+    hub = SimpleNamespace(agentic_tool_call=SimpleNamespace(generate=generate))
+    monkeypatch.setitem(sys.modules, "miles.rollout.generate_hub", hub)
+    assert await run(code)["generate"](SimpleNamespace(args=SimpleNamespace())) == ("127.0.0.1", [8000])
 
 
 async def test_each_framework_is_answered(router, fake, tmp_path):

@@ -51,7 +51,7 @@ def from_git(tmp_path):
         shutil.copy(ROOT / name, repository)
     for command in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
         run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", *command, cwd=repository)
-    yield install(tmp_path, f"rollout-router[local] @ git+file://{repository}")
+    yield install(tmp_path, f"rollout-router[local] @ git+file://localhost{repository}")
     shutil.rmtree(tmp_path / "venv")
 
 
