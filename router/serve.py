@@ -151,7 +151,7 @@ async def _stop(service: Service, housekeeping: asyncio.Task[None]) -> None:
 async def serve(
     options: ServeOptions, model: Model, listener: socket.socket, ready: Callable[[], None], *, first: bool
 ) -> None:
-    _tune_process(options)
+    _tune_process()
     async with open_service(options, model, first=first) as service:
         server = Server(service)
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -164,12 +164,11 @@ async def serve(
         gc.unfreeze()
 
 
-def _tune_process(options: ServeOptions) -> None:
+def _tune_process() -> None:
     # Each turn in flight holds two sockets, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     gc.set_threshold(50_000, 20, 100)
-    if options.database or options.workers > 1:
-        # After each statement the writer waits this long for a busy event loop, while other processes wait for it.
-        sys.setswitchinterval(_SWITCH_SECONDS)
+    # A turn passes between threads many times, and each time waits this long for one that is busy with a batch.
+    sys.setswitchinterval(_SWITCH_SECONDS)

@@ -8,7 +8,7 @@ from sessions.errors import Conflict, NotFound
 from sessions.samples import Layout, Sample, lay_out, padding_from
 from sessions.store import layouts, rollouts, sessions
 from sessions.store.backend import Connection
-from sessions.store.statements import placeholders, slices
+from sessions.store.statements import placeholders, slices, unhurried
 from sessions.training.advantages import trained
 from sessions.training.filters import Cause
 from sessions.training.metrics import Metrics
@@ -18,7 +18,8 @@ from sessions.training.shares import share
 _SELECT = """SELECT b.key, b.name, queue, version, created_at, last_group, last_arrival, settled, acknowledged,
                     rules, metrics
              FROM batches b JOIN queues q ON q.key = b.queue WHERE deleted = 0"""
-_KEYS_PER_QUERY = 32
+_GROUPS_PER_QUERY = 8
+_SESSIONS_PER_QUERY = 32
 
 
 class Batch(NamedTuple):
@@ -122,7 +123,7 @@ def samples(db: Connection, batch: Batch, rank: int, world_size: int) -> list[Sa
 def _sources(db: Connection, batch: Batch) -> list[_Source]:
     usable = db.execute("SELECT key, size FROM groups WHERE batch = ? AND cause IS NULL ORDER BY key", (batch.key,))
     sources = []
-    for some in slices(usable.fetchall(), _KEYS_PER_QUERY):
+    for some in unhurried(slices(usable.fetchall(), _GROUPS_PER_QUERY)):
         keys = [key for key, _ in some]
         rows = db.execute(f"SELECT session, layout FROM rollouts WHERE group_key IN ({placeholders(keys)})", keys)
         found = {session: layouts.decode(layout) for session, layout in rows}
@@ -136,7 +137,7 @@ def _sources(db: Connection, batch: Batch) -> list[_Source]:
 
 def _lay_out(db: Connection, sources: list[_Source]) -> dict[int, list[Sample]]:
     found = {}
-    for some in slices(sources, _KEYS_PER_QUERY):
+    for some in unhurried(slices(sources, _SESSIONS_PER_QUERY)):
         owners = {session.key: session for session in sessions.with_keys(db, [source.session for source in some])}
         for key, advantage, layout in some:
             found[key] = lay_out(owners[key], layout, advantage)
