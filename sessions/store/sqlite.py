@@ -72,9 +72,11 @@ class SQLite:
         )
         connection.keys = self._folder / "processes"
         if connection.execute("PRAGMA page_count").fetchone()[0] == 0:
+            connection.execute("PRAGMA page_size = 8192")
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA wal_autocheckpoint = 500")
         connection.execute("PRAGMA secure_delete = OFF")
         connection.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
         return connection
