@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 import numpy as np
+import pybase64
 import simdjson
 from numpy.typing import NDArray
 
@@ -75,9 +76,10 @@ def top_logprobs(text: bytes, count: int, vocab_size: int) -> list[list[tuple[in
     return rows
 
 
-def captured(what: str, data: bytes | None, count: int, shape: tuple[int, int] | None) -> Ints:
-    if data is None or shape is None:
+def captured(what: str, text: str | None, count: int, shape: tuple[int, int] | None) -> Ints:
+    if text is None or shape is None:
         raise ValueError(f"the {what} are missing")
+    data = pybase64.b64decode(text, validate=True)
     if len(data) != 4 * count * shape[0] * shape[1]:
         raise ValueError(f"the {what} are {len(data)} bytes, not int32 of shape {(count, *shape)}")
     return np.frombuffer(data, np.int32).reshape(count, *shape)

@@ -60,8 +60,8 @@ class Meta(msgspec.Struct):
     output_top_logprobs: Raw = _ABSENT
     output_token_sampling_mask: Raw = _ABSENT
     output_token_sampling_logprobs: Raw = _ABSENT
-    routed_experts: bytes | None = None
-    indexer_topk: bytes | None = None
+    routed_experts: str | None = None
+    indexer_topk: str | None = None
 
 
 class Problem(msgspec.Struct):
