@@ -1,6 +1,6 @@
 """How fast a large batch is cut, sent and freed, and what that does to chat.
 
-    python -m benchmarks.batches MODEL_DIR [--turns 2 30] [--backlog]
+    python -m benchmarks.batches MODEL_DIR [--turns 1 8 30] [--backlog]
 
 The store is filled directly, with the turns of 256 sessions interleaved as live traffic leaves them. The router and
 a fake engine that answers at once are processes of their own, and chat arrives at a steady rate throughout.
@@ -35,7 +35,7 @@ from tests.trainer import counts, delete, played, put
 
 GROUPS, SIZE, TOKENS = 512, 8, 8000
 CHATS_PER_SECOND = 100
-ROUNDS = 3
+ROUNDS = 15
 CUTS = 9
 
 
@@ -170,7 +170,7 @@ async def large_batch(model, folder, turn_count):
         print(f"  cut in {await timed_cut(router, 'large', 'large') * 1e3:.0f} ms")
         rates, costs = [], []
         for _ in range(ROUNDS):
-            await rest(load, 2)
+            await rest(load, 1)
             start, cpu = time.perf_counter(), sum(load.process.cpu_times()[:2])
             with load.phase("sending"):
                 size = await asyncio.to_thread(download, router.url, "/batches/large/samples")
@@ -220,7 +220,7 @@ async def backlog(model, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", type=Path, help="a folder with a tokenizer, a chat template and a config")
-    parser.add_argument("--turns", type=int, nargs="*", default=[2, 30], help="turns in each rollout of a large batch")
+    parser.add_argument("--turns", type=int, nargs="*", default=[1, 8, 30], help="turns in each rollout")
     parser.add_argument("--backlog", action="store_true", help="also cut from queues of 10,000 and 100,000 groups")
     options = parser.parse_args()
     for turn_count in options.turns:
