@@ -31,7 +31,7 @@ from sessions.store.sqlite import SQLite
 
 # Longer than any client's or proxy's own limit, so that a request never meets a connection that is being closed.
 _KEEP_ALIVE_SECONDS = 3600
-_SWITCH_SECONDS = 0.0002
+_SWITCH_SECONDS = 0.0001
 _SECONDS_TO_TELL_STORE = 1
 _SECONDS_BEFORE_DRAIN = 2
 _SECONDS_AFTER_DRAIN = 5

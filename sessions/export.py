@@ -20,7 +20,7 @@ from sessions.store.samples import read_array
 
 Format = Literal["safetensors", "json"]
 
-_PART_BYTES = 2**19
+_PART_BYTES = 384 * 2**10
 _SAFETENSORS_TYPES = {"int64": "I64", "int32": "I32", "float32": "F32", "int16": "I16", "uint8": "U8"}
 
 
