@@ -21,6 +21,8 @@ from sessions.store.samples import read_array
 Format = Literal["safetensors", "json"]
 
 _PART_BYTES = 384 * 2**10
+_PARTS_IN_ONE_READ = 5
+"""Up to this size, as most single sessions are, a read for each array would cost more than the arrays do."""
 _SAFETENSORS_TYPES = {"int64": "I64", "int32": "I32", "float32": "F32", "int16": "I16", "uint8": "U8"}
 
 
@@ -81,7 +83,7 @@ def _safetensors(database: Database, samples: Sequence[Sample], arrays: Sequence
 
     async def chunks() -> AsyncIterator[bytes | memoryview]:
         yield header + offsets.tobytes()
-        if size <= _PART_BYTES:
+        if size <= _PARTS_IN_ONE_READ * _PART_BYTES:
             yield await database.read(lambda db: b"".join([_raw_part(db, array, run) for array in arrays]))
         else:
             for array in arrays:
