@@ -23,14 +23,14 @@ import uvloop
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from benchmarks import comparison, extremes, variants
+from benchmarks import client, comparison, extremes, variants
 from benchmarks.corpus import Corpus
 from benchmarks.meter import Meter
 from benchmarks.rigs import Bench
 from benchmarks.systems import PEERS, Failed, Router
 from router.options import DEFAULT_MODEL, is_loopback
 
-_PARTS = {"comparison": comparison, "variants": variants, "extremes": extremes}
+_PARTS = {"comparison": comparison, "variants": variants, "extremes": extremes, "client": client}
 _QUICK_SHRINK = 8
 
 
@@ -76,8 +76,8 @@ async def _run(options: argparse.Namespace) -> None:
     async with AsyncExitStack() as stack:
         # Two seconds is well within any server's own limit on an idle connection.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-        client = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=600))
-        http = await stack.enter_async_context(client)
+        timeout = aiohttp.ClientTimeout(total=600)
+        http = await stack.enter_async_context(aiohttp.ClientSession(connector=connector, timeout=timeout))
         attached = None
         if options.router:
             attached = Router("rollout-router", options.router[0], Meter(options.router[1], *options.count), http)

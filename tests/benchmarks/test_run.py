@@ -24,10 +24,11 @@ TINY = Shape(sessions=2, at_once=2, prompt=40, sampled=16, turns=4, added=20)
 
 
 def test_the_command_prints_a_table():
-    command = [sys.executable, "-m", "benchmarks.run", "--quick", "--only", "short"]
+    command = [sys.executable, "-m", "benchmarks.run", "--quick", "--only", "short", "client-small"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"\| short \| ([\d.]+) \|", done.stdout)[1]) > 0
+    assert float(re.search(r"\| padded \| ([\d.]+)", done.stdout)[1]) > 0
 
 
 async def test_every_kind_of_agent_is_checked_against_its_record(model_dir):
