@@ -38,6 +38,9 @@ class Control:
             raise Unreachable(
                 f"Engine {self.url} did not answer {path}: {str(error) or type(error).__name__}"
             ) from error
+        except AttributeError as error:
+            # On uvloop, this is what httpx lets through when a connection is reset just as it opens.
+            raise Unreachable(f"Engine {self.url} reset the connection for {path}") from error
 
     async def call(self, path: str, body: object = None, *, timeout: float = 10) -> bytes:
         response = await self.send(path, body, timeout=timeout)

@@ -1,12 +1,17 @@
+import asyncio
 import json
+import socket
+import struct
 
 import httpx
 import pytest
+import uvloop
 from tokenizers import Tokenizer, models
 
 from engines.errors import Damaged, Faulty, Unreachable
 from engines.protocol import Status
 from engines.sglang import SGLangEngine, wire
+from engines.sglang.control import Control
 from engines.sglang.reader import Reader
 from tests.engines.rig import ask
 
@@ -97,3 +102,22 @@ async def test_a_resume_mends_the_readiness_that_a_failed_health_call_took(engin
 def test_an_abort_while_the_grammar_compiles_is_not_the_requests_fault():
     reader = Reader("e", wire.Model(10), ask(grammar="{}"), cumulative=False, version=0)
     assert reader.read_error(400, b'{"error": {"message": "Aborted by AbortReq."}}').finish == "abort"
+
+
+@pytest.mark.parametrize("steps", range(6))
+def test_an_engine_that_resets_a_new_connection_is_unreachable(steps):
+    async def reset(listener):
+        with (await asyncio.get_running_loop().sock_accept(listener))[0] as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            for _ in range(steps):
+                await asyncio.sleep(0)
+
+    async def call(listener):
+        control = Control(f"http://127.0.0.1:{listener.getsockname()[1]}", {})
+        with pytest.raises(Unreachable):
+            await asyncio.gather(reset(listener), control.ready())
+        await control.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        uvloop.run(call(listener))
