@@ -18,7 +18,7 @@ async def run(model: Path, database: str, batches: int) -> list[tuple[float, flo
     """Gives the megabytes of memory and of disk after each batch."""
     sizes = []
     async with deploy(model, database, reply_length=64) as deployment:
-        training = Training(deployment, turns=4, groups=8, question_words=40)
+        training = Training(deployment, turns=4, groups=8, question_words=40, backlog=128)
 
         async def measure() -> None:
             memory = sum(process.memory_info().rss for process in deployment.processes())

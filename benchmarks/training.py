@@ -1,6 +1,7 @@
 """Agents and a trainer that keep a deployment busy, ride out its faults as real ones do, and hand all to an audit."""
 
 import asyncio
+import math
 import random
 import secrets
 from collections import Counter
@@ -28,13 +29,23 @@ class _Outage(Exception):
 
 class Training:
     def __init__(
-        self, deployment: Deployment, *, turns: int, groups: int, question_words: int = 0, share_dropped: float = 0
+        self,
+        deployment: Deployment,
+        *,
+        turns: int,
+        groups: int,
+        question_words: int = 0,
+        share_dropped: float = 0,
+        backlog: float = math.inf,
     ) -> None:
-        """A session has `turns` turns, and a batch `groups` groups. Clients hang up on `share_dropped` of the calls."""
+        """A session has `turns` turns, and a batch `groups` groups. Clients hang up on `share_dropped` of the calls.
+
+        No group is begun while `backlog` sessions have not been pulled.
+        """
         self.audit = Audit(deployment.model)
         self.counts: Counter[str] = Counter()
         self._deployment = deployment
-        self._turns, self._groups = turns, groups
+        self._turns, self._groups, self._backlog = turns, groups, backlog
         self._question_words, self._share_dropped = question_words, share_dropped
         self._random = random.Random(0)
         self._members: dict[str, list[str]] = {}
@@ -55,7 +66,7 @@ class Training:
 
     async def _collect(self, enough: Callable[[], bool]) -> None:
         while not enough():
-            await self._play_group()
+            await (self._play_group() if len(self._transcripts) < self._backlog else asyncio.sleep(0.05))
 
     async def _play_group(self, *, careful: bool = False) -> None:
         key = {"idempotency-key": secrets.token_hex(8)}
