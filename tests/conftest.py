@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import uvloop
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 
@@ -11,6 +12,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories():
+    """The router's own loop. The standard one leaks a connection that it accepts just before the port closes."""
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture(scope="session")
