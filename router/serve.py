@@ -130,22 +130,22 @@ def _backend(options: ServeOptions) -> Backend:
     return PostgreSQL(options.database, options.data_dir)
 
 
-async def _cut_off(service: Service) -> None:
-    """End the calls in flight. As with any 5xx, the store is told before the agent is."""
+async def _cut_off(service: Service) -> list[asyncio.Task[None]]:
+    """End the calls in flight, and give their tasks. As with any 5xx, the store is told before the agent is."""
     late = [(id, call, call.task) for id, calls in service.running.items() for call in calls if call.task]
     for _, _, task in late:
         task.cancel()
     await asyncio.gather(*(note_outage(service, id) for id, call, _ in late if call.heard))
     for _, call, _ in late:
         call.settle(STOPPING)
+    return [task for _, _, task in late]
 
 
 async def _stop(service: Service, housekeeping: asyncio.Task[None]) -> None:
     await service.fleet.finish_updates()
-    tasks = [housekeeping, *(call.task for calls in service.running.values() for call in calls if call.task)]
-    await _cut_off(service)
+    cancelled = await _cut_off(service)
     housekeeping.cancel()
-    await asyncio.wait(tasks)
+    await asyncio.wait([housekeeping, *cancelled])
 
 
 async def serve(

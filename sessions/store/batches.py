@@ -1,5 +1,7 @@
 """A batch's row, and its samples. A name gives the same batch until its queue is deleted."""
 
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -8,7 +10,7 @@ from sessions.errors import Conflict, NotFound
 from sessions.samples import Layout, Sample, lay_out, padding_from
 from sessions.store import layouts, rollouts, sessions
 from sessions.store.backend import Connection
-from sessions.store.statements import placeholders, slices, unhurried
+from sessions.store.statements import Item, placeholders, slices
 from sessions.training.advantages import trained
 from sessions.training.filters import Cause
 from sessions.training.metrics import Metrics
@@ -123,7 +125,7 @@ def samples(db: Connection, batch: Batch, rank: int, world_size: int) -> list[Sa
 def _sources(db: Connection, batch: Batch) -> list[_Source]:
     usable = db.execute("SELECT key, size FROM groups WHERE batch = ? AND cause IS NULL ORDER BY key", (batch.key,))
     sources = []
-    for some in unhurried(slices(usable.fetchall(), _GROUPS_PER_QUERY)):
+    for some in _unhurried(slices(usable.fetchall(), _GROUPS_PER_QUERY)):
         keys = [key for key, _ in some]
         rows = db.execute(f"SELECT session, layout FROM rollouts WHERE group_key IN ({placeholders(keys)})", keys)
         found = {session: layouts.decode(layout) for session, layout in rows}
@@ -137,8 +139,16 @@ def _sources(db: Connection, batch: Batch) -> list[_Source]:
 
 def _lay_out(db: Connection, sources: list[_Source]) -> dict[int, list[Sample]]:
     found = {}
-    for some in unhurried(slices(sources, _SESSIONS_PER_QUERY)):
+    for some in _unhurried(slices(sources, _SESSIONS_PER_QUERY)):
         owners = {session.key: session for session in sessions.with_keys(db, [source.session for source in some])}
         for key, advantage, layout in some:
             found[key] = lay_out(owners[key], layout, advantage)
     return found
+
+
+def _unhurried(steps: Iterable[Item]) -> Iterator[Item]:
+    """Rests as long as each step took. A thread that never lets go of the interpreter slows every turn severalfold."""
+    for step in steps:
+        start = time.thread_time()
+        yield step
+        time.sleep(time.thread_time() - start)

@@ -36,8 +36,13 @@ class Standing(NamedTuple):
         )
 
 
+def survivors_needed(*, drop_zero_variance: bool) -> int:
+    """A group that failures leave with fewer rollouts is dropped as `failed`."""
+    return _ENOUGH if drop_zero_variance else 1
+
+
 def cause_of(standing: Standing, rules: Filter, version: int) -> Cause | None:
-    if standing.survivors < (_ENOUGH if rules.drop_zero_variance else 1):
+    if standing.survivors < survivors_needed(drop_zero_variance=rules.drop_zero_variance):
         return "failed"
     if rules.drop_zero_variance and not standing.varied:
         if standing.common_reward >= rules.max_reward:
