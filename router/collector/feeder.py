@@ -12,6 +12,7 @@ from router.collector.plan import Plan
 from router.collector.progress import Progress, Reporter
 from router.collector.rollouts import Runner
 from router.collector.source import Draw, Source
+from sessions.training.filters import survivors_needed
 from sessions.training.orders import Filter
 
 _POLL_SECONDS = 0.2
@@ -119,14 +120,14 @@ class Feeder:
         draw.group_id = group.id
         self._source.note(draw)
         rewards = await self._runner.run(draw.prompt, group.sessions)
-        # With fewer, the router drops the group as failed.
-        if len(rewards) >= (2 if self._filters.get("drop_zero_variance", True) else 1):
+        if len(rewards) >= survivors_needed(drop_zero_variance=Filter(**self._filters).drop_zero_variance):
             self._backoff = self._held_until = 0
             self._source.scored(
                 draw, solved=len(rewards) == len(group.sessions) and min(rewards) >= self._plan.max_reward
             )
         else:
             self._source.failed(draw)
+            self._progress.skipped = self._source.skipped
             self._back_off()
         del self._running[draw.position]
         self._wake.set()

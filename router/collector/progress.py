@@ -34,6 +34,8 @@ class Progress:
     failed: int = 0
     reward_sum: float = 0
     retired: int = 0
+    skipped: int = 0
+    """Prompts given up for their epoch, since their groups kept failing."""
     last_failure: str | None = None
     queue: QueueStatus | None = field(default=None, repr=False)
     """As it was last seen."""
@@ -79,6 +81,7 @@ class Reporter:
             f"reward {rewards / (ended - failed):.3f}" if ended > failed else "",
             "" if ended or queue.open or not queue.batches + queue.usable else "waiting for the trainer",
             f"{progress.retired} retired" if progress.retired else "",
+            f"{progress.skipped} skipped" if progress.skipped else "",
             f"{failed} failed, the last: {progress.last_failure}" if failed else "",
         ]
         logger.info("%s", " | ".join(filter(None, parts)))

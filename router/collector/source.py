@@ -43,6 +43,7 @@ class Source:
         self._again: deque[Draw] = deque()
         self._held: deque[Draw] = deque()
         self._ended = False
+        self.skipped = 0
         self.retired = sum(map(self._is_retired, self._streaks))
 
     @property
@@ -90,6 +91,7 @@ class Source:
         if len(draw.failed_at) < _ATTEMPTS or (self._ended and now - draw.failed_at[0] < _PATIENCE):
             self._held.append(draw)
             return
+        self.skipped += 1
         logger.warning("The prompt %r is skipped, since %d of its groups failed.", draw.id, len(draw.failed_at))
         # At the end of the prompts the fault may still be an outage's, so a later run draws it again.
         self.note(draw, done=not self._ended)

@@ -79,7 +79,10 @@ async def _collect(options: Options) -> None:
                 )
                 due = version - version % options.eval_every + options.eval_every
             if await collector.wait(timeout=_VERSION_POLL_SECONDS):
-                return
+                break
+    if skipped := collector.progress.skipped:
+        cause = collector.progress.last_failure
+        raise Unusable(f"Prompts skipped because their groups kept failing: {skipped}. The last failure: {cause}")
 
 
 def _agent(options: Options) -> Agent:

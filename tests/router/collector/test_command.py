@@ -50,6 +50,17 @@ async def test_after_a_kill_it_resumes_and_skips_no_prompt(collect, client, monk
     assert "8 rollouts" in (tmp_path / "log").read_text()
 
 
+async def test_a_run_that_skipped_a_prompt_does_not_end_as_a_success(collect, client, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text('{"id": "lacks its text"}\n' + prompts.read_text())
+    async with collect("--batch-groups", 4, "--epochs", 1, "--concurrency", 1) as process:
+        assert await process.wait() == 1
+    last = (tmp_path / "log").read_text().splitlines()[-1]
+    assert "kept failing: 1." in last
+    assert "KeyError" in last
+    assert (await client.queue()).usable == 6
+
+
 async def test_it_runs_evals_as_the_version_moves_and_stops_cleanly(collect, client, router, fake):
     flags = "--eval-prompts", "prompts.jsonl", "--eval-every", 2, "--eval-sampling", '{"max_tokens": 3}'
     async with collect("--batch-groups", 1, "--sampling", '{"temperature": 0.5}', *flags) as process:
