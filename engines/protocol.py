@@ -62,6 +62,8 @@ class Piece:
     indexer: Ints | None = None
     """On the last piece: [prompt + reply - 1 - indexer_from, indexer layers, k]."""
     cached_tokens: int = 0
+    labelled: bool = True
+    """As in `Status`. Only an engine that can restart unnoticed reports it here."""
     finish: Finish | None = None
     continued: bool = False
     """On the pool's last piece: the reply took more than one attempt."""
@@ -80,6 +82,8 @@ class Limits:
 class Status:
     version: int
     paused: bool
+    labelled: bool = True
+    """False for launch weights that nobody gave a version. They count as version 0."""
 
 
 class Engine(Protocol):

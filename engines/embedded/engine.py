@@ -61,7 +61,7 @@ class EmbeddedEngine:
 
     async def status(self) -> Status:
         self._worker.ensure_open()
-        return Status(self._scheduler.version, self._scheduler.paused)
+        return Status(self._scheduler.version, self._scheduler.paused, self._scheduler.labelled)
 
     async def generate(self, request: Request) -> AsyncGenerator[Piece, None]:
         if fault := self._fault_in(request) or _fault_in_sampling(request):

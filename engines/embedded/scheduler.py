@@ -32,6 +32,7 @@ WORTH_WAITING = 8
 class Scheduler:
     def __init__(self, model: Model, kv_tokens: int) -> None:
         self.version = 0
+        self.labelled = False
         self.paused = False
         self.memory = Memory(model.layout, kv_tokens, model.device)
         self.prefixes = PrefixCache(kv_tokens // 2)
@@ -63,7 +64,7 @@ class Scheduler:
 
     def label(self, version: int) -> None:
         self._forget()
-        self.version = version
+        self.version, self.labelled = version, True
 
     def fail_all(self, error: EngineError) -> None:
         for sequence in [*self.running, *self.waiting]:

@@ -106,7 +106,7 @@ class Fleet:
         """Check the engine and use it. After `Misfit` or `Unreachable` it is still the caller's to close."""
         member = Member(id, engine, limits=await engine.check(), answering=True, checked=True)
         status = await engine.status()
-        member.version, member.paused = status.version, status.paused
+        member.observe(status, self.weights)
         self._enrol(member)
         self._see(status.version)
         if member.behind(self.version):
@@ -221,7 +221,7 @@ class Fleet:
             if not member.answering:
                 member.reason = None
             member.answering, member.misses = True, 0
-            member.version, member.paused = status.version, status.paused
+            member.observe(status, self.weights)
             if time.monotonic() >= member.retry_at:
                 await self._restore(member, catch_up)
         except Unreachable as error:
@@ -267,5 +267,6 @@ class Fleet:
         member.paused = True
         member.evict()
         await member.engine.load(model_path, version)
-        member.version, member.suspect, member.owed_resume = version, False, True
+        member.updated(version)
+        member.owed_resume = True
         member.look.set()

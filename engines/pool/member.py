@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from engines.errors import Unreachable
-from engines.protocol import Engine, Limits, Piece
+from engines.pool.weights import Weights
+from engines.protocol import Engine, Limits, Piece, Status
 
 State = Literal["healthy", "down", "behind", "draining", "misfit", "paused"]
 
@@ -40,6 +41,8 @@ class Member:
     draining: bool = False
     suspect: bool = False
     """An update failed, so its weights are unknown whatever its label says."""
+    superseded: bool = False
+    """It has its launch weights, though a checkpoint was pushed."""
     owed_resume: bool = False
     """It was paused by this pool and should run again, but has not confirmed that it does."""
     misses: int = 0
@@ -71,13 +74,21 @@ class Member:
         return "healthy" if self.checked else "down"
 
     def behind(self, version: int) -> bool:
-        return self.suspect or (self.version or 0) < version
+        return self.suspect or self.superseded or (self.version or 0) < version
 
     def describe(self, version: int, load: int) -> EngineInfo:
         state = self.state(version)
         reason = None if state == "healthy" else self.reason
         hit_rate = self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
         return EngineInfo(self.id, self.engine.name, state, reason, load, self.version, hit_rate)
+
+    def observe(self, status: Status, weights: Weights) -> None:
+        self.version, self.paused = status.version, status.paused
+        self.superseded = weights.supersede(labelled=status.labelled)
+
+    def updated(self, version: int) -> None:
+        """It is known to hold this version's weights."""
+        self.version, self.suspect, self.superseded = version, False, False
 
     def lose(self, reason: str) -> None:
         """It may come back as another server, so it will be checked again."""

@@ -133,7 +133,7 @@ class Pool(UpdatableFleet):
         if not len(piece.versions):
             return True
         oldest, newest = piece.versions.item(0), piece.versions.item(-1)
-        if oldest < version:
+        if oldest < version or self.weights.supersede(labelled=piece.labelled):
             # It has restarted unnoticed.
             member.version, member.checked = oldest, False
             member.look.set()

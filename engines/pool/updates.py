@@ -71,13 +71,18 @@ class UpdatableFleet(Fleet):
         async def label(member: Member) -> None:
             was_suspect, member.suspect = member.suspect, True
             status = await member.engine.status()
-            member.version, member.paused = status.version, status.paused
+            member.observe(status, self.weights)
             # A server that is starting looks paused too, so it must also be the run that the pause stopped.
             if not status.paused or (member.id, await member.engine.pause()) not in held.items():
-                member.suspect = was_suspect
+                if status.version == version == self.version:
+                    # A repeated version cannot show that it is behind. A pause does, to every process.
+                    await member.engine.pause()
+                    member.paused = True
+                else:
+                    member.suspect = was_suspect
                 raise Faulty(f"Engine {member.engine.name} did not stay paused throughout, so its weights are unknown")
             await member.engine.label(version)
-            member.version, member.suspect = version, False
+            member.updated(version)
 
         update = await self._command(self._fit(), label)
         model_path = self.weights.model_path if version == self.version else None
@@ -97,7 +102,7 @@ class UpdatableFleet(Fleet):
                 member.suspect = True
                 harmed.append(member.engine.name)
                 raise
-            member.version, member.suspect = version, False
+            member.updated(version)
 
         update, untried = Update([], stopped.failed), self._among(stopped.done)
         while untried and (update.done or not harmed):

@@ -17,6 +17,10 @@ class Weights:
     With no pause: those that a catch-up may have left stopped.
     """
 
+    def supersede(self, *, labelled: bool) -> bool:
+        """A checkpoint replaces the launch weights even if it was pushed as version 0, which is their number too."""
+        return not labelled and self.model_path is not None
+
 
 @dataclass(frozen=True, slots=True)
 class Update:

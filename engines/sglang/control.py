@@ -39,7 +39,9 @@ class Control:
                 f"Engine {self.url} did not answer {path}: {str(error) or type(error).__name__}"
             ) from error
         except AttributeError as error:
-            # On uvloop, this is what httpx lets through when a connection is reset just as it opens.
+            # On uvloop a connection that is reset just as it opens has no socket, and anyio asks that for its peer.
+            if error.name != "getpeername":
+                raise
             raise Unreachable(f"Engine {self.url} reset the connection for {path}") from error
 
     async def call(self, path: str, body: object = None, *, timeout: float = 10) -> bytes:
@@ -57,10 +59,11 @@ class Control:
         except ValueError as error:
             raise Faulty(f"Engine {self.url} does not answer {path} as SGLang does: {error}") from error
 
-    async def version(self) -> int:
+    async def version(self) -> tuple[int, bool]:
+        """The version, and whether the server was ever given one."""
         label = (await self.read(ModelInfo, "/model_info")).weight_version
         try:
-            return wire.version_of(label)
+            return wire.version_of(label), label != wire.UNLABELLED
         except ValueError as error:
             raise Faulty(f"Engine {self.url} cannot be used: {error}. Start it with --weight-version 0") from error
 

@@ -51,7 +51,7 @@ class SGLangEngine:
 
     async def check(self) -> Limits:
         try:
-            self._version = await self._control.version()
+            self._version, _ = await self._control.version()
             info = await self._server_info()
             admission.check_settings(self.name, info, self._model)
             await admission.check_vocabulary(self._control, self._tokenizer, self._model.vocab_size)
@@ -69,10 +69,10 @@ class SGLangEngine:
         # In this order, an engine that is updated between the two calls is not taken for running on old weights.
         ready = await self._control.ready()
         try:
-            self._version = await self._control.version()
+            self._version, labelled = await self._control.version()
         except Faulty as error:
             raise Unreachable(str(error)) from error
-        return Status(self._version, paused=not ready)
+        return Status(self._version, paused=not ready, labelled=labelled)
 
     async def generate(self, request: Request) -> AsyncGenerator[Piece, None]:
         # The server aborts by prefix, and aborts a stream's ID again after its end: so IDs are fresh and equally long.

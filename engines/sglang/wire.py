@@ -11,6 +11,7 @@ from msgspec import Raw
 from engines.errors import EngineError, Faulty, Overloaded, Rejected
 from engines.protocol import Request
 
+UNLABELLED = "default"
 _ABSENT = Raw(b"[]")
 _STREAMS_PER_TOKEN = 8
 _MOST_TOKENS_PER_EVENT = 8
@@ -131,7 +132,7 @@ def encode(request: Request, rid: str, *, incremental: bool, streams: int = 0) -
 
 
 def version_of(label: str) -> int:
-    if label == "default":
+    if label == UNLABELLED:
         return 0
     if not (label.isascii() and label.isdigit() and len(label) <= 10 and int(label) < 2**31):
         raise ValueError(f"the weight version {label[:40]!r} is not a whole number")

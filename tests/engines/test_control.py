@@ -5,7 +5,6 @@ import struct
 
 import httpx
 import pytest
-import uvloop
 from tokenizers import Tokenizer, models
 
 from engines.errors import Damaged, Faulty, Unreachable
@@ -105,19 +104,16 @@ def test_an_abort_while_the_grammar_compiles_is_not_the_requests_fault():
 
 
 @pytest.mark.parametrize("steps", range(6))
-def test_an_engine_that_resets_a_new_connection_is_unreachable(steps):
+async def test_an_engine_that_resets_a_new_connection_is_unreachable(steps):
     async def reset(listener):
         with (await asyncio.get_running_loop().sock_accept(listener))[0] as connection:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             for _ in range(steps):
                 await asyncio.sleep(0)
 
-    async def call(listener):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
         control = Control(f"http://127.0.0.1:{listener.getsockname()[1]}", {})
         with pytest.raises(Unreachable):
             await asyncio.gather(reset(listener), control.ready())
-        await control.close()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setblocking(False)
-        uvloop.run(call(listener))
+    await control.close()

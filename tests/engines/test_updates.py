@@ -87,8 +87,9 @@ async def test_a_resume_without_a_pause_labels_nothing(rig):
     assert (pool.version, fake.version, states(pool)) == (0, 0, ["healthy"])
 
 
+@pytest.mark.parametrize("version", [0, 1])
 @pytest.mark.parametrize("since", ["running", "looking paused as it starts", "paused again"])
-async def test_an_engine_that_restarted_in_a_pause_is_not_labelled(rig, since):
+async def test_an_engine_that_restarted_in_a_pause_is_not_labelled(rig, since, version):
     a, b = await rig.fake(), await rig.fake()
     pool = await rig.pool(a, b)
     await pool.pause()
@@ -98,9 +99,12 @@ async def test_an_engine_that_restarted_in_a_pause_is_not_labelled(rig, since):
         await rig.engine(a).pause()
     elif since == "paused again":
         await pool.pause()
-    update = await pool.resume(1)
-    assert (update.done, list(update.failed), a.version, b.version) == (["b"], ["a"], 0, 1)
+    update = await pool.resume(version)
+    assert (update.done, list(update.failed), a.label, b.label) == (["b"], ["a"], "default", str(version))
     assert states(pool) == ["behind", "healthy"]
+    other_process = await rig.pool(a, b, remember=True)
+    await until(lambda: "down" not in states(other_process) and other_process.version == version)
+    assert states(other_process)[0] != "healthy"
     await pool.pause()
     assert (await pool.resume(2)).done == ["a", "b"]
 
@@ -128,6 +132,18 @@ async def test_an_engine_that_returns_with_its_launch_weights_gets_no_traffic_un
     fake.load_error = None
     assert set((await turn).versions) == {2}
     assert (fake.model_path, len(fake.requests)) == ("/step-2", 1)
+
+
+async def test_an_engine_that_joins_after_a_push_of_version_0_loads_it_once(rig):
+    a, b = await rig.fake(), await rig.fake()
+    pool = await rig.pool(a, check_interval=0.01)
+    await pool.load("/step-0", 0)
+    await pool.add(rig.engine(b), id="b")
+    assert states(pool) == ["healthy", "behind"]
+    await until(lambda: states(pool) == ["healthy"] * 2)
+    await asyncio.sleep(0.1)
+    for fake in (a, b):
+        assert [body["model_path"] for path, body in fake.calls if path.endswith("_from_disk")] == ["/step-0"]
 
 
 async def test_an_older_checkpoint_is_never_loaded_under_a_newer_version(rig):

@@ -56,13 +56,14 @@ async def test_a_groups_adapter_samples_its_sessions(model_dir, tmp_path):
     assert gap(adapted.merge_and_unload(), sample) < 1e-3 < gap(AutoModelForCausalLM.from_pretrained(folder), sample)
 
 
-async def test_after_a_restart_the_pushed_weights_are_loaded_again(model_dir, tmp_path):
+@pytest.mark.parametrize("version", [0, 7])
+async def test_after_a_restart_the_pushed_weights_are_loaded_again(model_dir, tmp_path, version):
     first, second = (save_tiny_model(tmp_path / str(seed), model_dir, seed=seed) for seed in (0, 1))
     async with Router(model=first, data_dir=tmp_path / "data") as router:
-        ok(await router.http.put("/weights", json={"version": 7, "model_path": str(second)}))
+        ok(await router.http.put("/weights", json={"version": version, "model_path": str(second)}))
         await router.restart()
         sample, _ = await converse(await router.session())
-    assert set(sample["versions"]) == {-1, 7}
+    assert set(sample["versions"]) == {-1, version}
     assert gap(AutoModelForCausalLM.from_pretrained(second), sample) < 1e-3
 
 

@@ -166,13 +166,14 @@ async def test_a_partly_failed_push_names_the_engine_and_keeps_traffic_from_it(r
     assert (await states(router), second.requests) == ({fake.url: "healthy", second.url: "behind"}, [])
 
 
-async def test_an_engine_that_restarts_with_its_launch_weights_catches_up_before_it_samples(router, session, fake):
-    ok(await push(router, 2))
+@pytest.mark.parametrize("version", [0, 2])
+async def test_an_engine_back_on_its_launch_weights_catches_up_before_it_samples(router, session, fake, version):
+    ok(await push(router, version))
     await router.restart()
     await fake.stop()
     await fake.start()
     await session.chat(HI)
-    assert (set(await trained_versions(session)), fake.model_path) == ({2}, "/checkpoints/new")
+    assert (set(await trained_versions(session)), fake.model_path) == ({version}, "/checkpoints/new")
 
 
 async def test_a_catch_up_that_a_restart_cuts_short_is_made_again(router, session, fake, monkeypatch):

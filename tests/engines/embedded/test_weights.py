@@ -74,7 +74,7 @@ async def test_a_bad_checkpoint_leaves_the_weights_and_the_version(engine, check
     for folder, cause in cases:
         with pytest.raises(Rejected, match=cause):
             await engine.load(str(folder), 1)
-    assert await engine.status() == Status(version=0, paused=True)
+    assert await engine.status() == Status(version=0, paused=True, labelled=False)
     await engine.resume()
     assert_replays(checkpoint(), ask(prompt(5)), await answer(engine, ask(prompt(5))))
 
