@@ -74,6 +74,18 @@ async def test_weights_that_change_in_mid_reply_give_one_reply_that_replays(
             assert np.abs(replay(reference_model, sample) - sample["logprobs"]).max() > 0.05
 
 
+async def test_a_checkpoint_pushed_as_version_0_is_loaded_again_after_a_restart(weights_dir, trained, tmp_path):
+    with SGLangServer() as server:
+        async with Router(model=weights_dir, engine=[server.url], data_dir=tmp_path) as router:
+            ok(await router.http.put("/weights", json={"version": 0, "model_path": str(trained[0])}))
+            await asyncio.to_thread(server.restart)
+            session = await router.session(top_k=20)
+            await session.chat(ESSAY, max_tokens=12)
+            [sample] = await session.samples()
+    assert set(sample["versions"]) == {-1, 0}
+    assert np.abs(replay(trained[1], sample) - sample["logprobs"]).max() < 1e-3
+
+
 async def test_killing_one_of_two_engines_fails_no_turn_and_its_old_weights_get_no_traffic(
     server, weights_dir, reference_model, trained, tmp_path
 ):
