@@ -63,7 +63,7 @@ class Piece:
     """On the last piece: [prompt + reply - 1 - indexer_from, indexer layers, k]."""
     cached_tokens: int = 0
     labelled: bool = True
-    """As in `Status`. Only an engine that can restart unnoticed reports it here."""
+    """As in `Status`, when the reply began. Only an engine that can restart unnoticed reports it."""
     finish: Finish | None = None
     continued: bool = False
     """On the pool's last piece: the reply took more than one attempt."""

@@ -74,7 +74,10 @@ class Member:
         return "healthy" if self.checked else "down"
 
     def behind(self, version: int) -> bool:
-        return self.suspect or self.superseded or (self.version or 0) < version
+        return self.suspect or self.outdated(version)
+
+    def outdated(self, version: int) -> bool:
+        return self.superseded or (self.version or 0) < version
 
     def describe(self, version: int, load: int) -> EngineInfo:
         state = self.state(version)

@@ -14,6 +14,7 @@ from engines.errors import EngineError, Faulty, Overloaded, Rejected, Spoiled, U
 from engines.pool.draft import Draft
 from engines.pool.member import Member
 from engines.pool.updates import UpdatableFleet
+from engines.pool.weights import Weights
 from engines.protocol import Limits, Piece, Request
 
 logger = logging.getLogger(__name__)
@@ -70,8 +71,8 @@ class Pool(UpdatableFleet):
                 return
             id = self._placement.acquire(session, group, setbacks.full.union(setbacks.faulty))
             member = self._members[id or await self._wait(session, group, setbacks)]
-            version, evictions = self.version, member.evictions
-            rest.cache_salt = str(version)
+            asked, evictions = self.weights, member.evictions
+            rest.cache_salt = str(asked.version)
             if member.limits:
                 # The engine may have joined, with a shorter context, after the request was made.
                 room = member.limits.context_length - len(rest.tokens)
@@ -80,7 +81,7 @@ class Pool(UpdatableFleet):
             error = last = None
             try:
                 while not (last or draft.cut) and (piece := await member.next_piece(pieces, evictions)):
-                    if not self._is_current(member, piece, version):
+                    if not self._is_current(member, piece, asked):
                         break
                     if not draft.length:
                         member.prompt_tokens += len(rest.tokens)
@@ -128,12 +129,12 @@ class Pool(UpdatableFleet):
                 raise Rejected(f"Token ID {token}, a stop token or in logit_bias, is outside the vocabulary of {size}")
         return replace(request, top_k=min(request.top_k, size), top_logprobs=min(request.top_logprobs, size))
 
-    def _is_current(self, member: Member, piece: Piece, version: int) -> bool:
+    def _is_current(self, member: Member, piece: Piece, asked: Weights) -> bool:
         """Learn the engine's version from a piece, and say whether the piece is as new as was asked for."""
         if not len(piece.versions):
             return True
         oldest, newest = piece.versions.item(0), piece.versions.item(-1)
-        if oldest < version or self.weights.supersede(labelled=piece.labelled):
+        if oldest < asked.version or asked.supersede(labelled=piece.labelled):
             # It has restarted unnoticed.
             member.version, member.checked = oldest, False
             member.look.set()

@@ -67,6 +67,7 @@ class UpdatableFleet(Fleet):
         if not self.paused:
             return self._standing(version)
         held = self.weights.held or {}
+        model_path = self.weights.model_path if version == self.version else None
 
         async def label(member: Member) -> None:
             was_suspect, member.suspect = member.suspect, True
@@ -74,18 +75,16 @@ class UpdatableFleet(Fleet):
             member.observe(status, self.weights)
             # A server that is starting looks paused too, so it must also be the run that the pause stopped.
             if not status.paused or (member.id, await member.engine.pause()) not in held.items():
-                if status.version == version == self.version:
-                    # A repeated version cannot show that it is behind. A pause does, to every process.
-                    await member.engine.pause()
-                    member.paused = True
-                else:
-                    member.suspect = was_suspect
+                member.suspect = was_suspect
                 raise Faulty(f"Engine {member.engine.name} did not stay paused throughout, so its weights are unknown")
-            await member.engine.label(version)
+            if model_path is not None and (was_suspect or member.outdated(version)):
+                # A repeated version may end a pause in which nothing was sent.
+                await member.engine.load(model_path, version)
+            else:
+                await member.engine.label(version)
             member.updated(version)
 
         update = await self._command(self._fit(), label)
-        model_path = self.weights.model_path if version == self.version else None
         return await self._go_on(Weights(version, model_path), update)
 
     async def _load(self, model_path: str, version: int) -> Update:

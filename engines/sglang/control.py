@@ -65,7 +65,7 @@ class Control:
         try:
             return wire.version_of(label), label != wire.UNLABELLED
         except ValueError as error:
-            raise Faulty(f"Engine {self.url} cannot be used: {error}. Start it with --weight-version 0") from error
+            raise Faulty(f"Engine {self.url} cannot be used: {error}. Start it without --weight-version") from error
 
     async def ready(self) -> bool:
         """Unlike `/health`, this answers during a pause."""

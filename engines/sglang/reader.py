@@ -94,7 +94,9 @@ class Reader:
         if self._growing:
             lists = [growing.news(whole) for growing, whole in zip(self._growing, lists, strict=True)]
         piece = self._parse(*lists)
-        piece.cached_tokens, piece.labelled = meta.cached_tokens, meta.weight_version != wire.UNLABELLED
+        piece.cached_tokens = meta.cached_tokens
+        first_label = meta.weight_versions[0].version if meta.weight_versions else meta.weight_version
+        piece.labelled = first_label != wire.UNLABELLED
         total = len(self._streamed) + len(piece.tokens)
         if total != meta.completion_tokens:
             raise ValueError(f"it counted {meta.completion_tokens} tokens and sent {total}")

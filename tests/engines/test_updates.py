@@ -87,9 +87,8 @@ async def test_a_resume_without_a_pause_labels_nothing(rig):
     assert (pool.version, fake.version, states(pool)) == (0, 0, ["healthy"])
 
 
-@pytest.mark.parametrize("version", [0, 1])
 @pytest.mark.parametrize("since", ["running", "looking paused as it starts", "paused again"])
-async def test_an_engine_that_restarted_in_a_pause_is_not_labelled(rig, since, version):
+async def test_an_engine_that_restarted_in_a_pause_is_not_labelled(rig, since):
     a, b = await rig.fake(), await rig.fake()
     pool = await rig.pool(a, b)
     await pool.pause()
@@ -99,12 +98,9 @@ async def test_an_engine_that_restarted_in_a_pause_is_not_labelled(rig, since, v
         await rig.engine(a).pause()
     elif since == "paused again":
         await pool.pause()
-    update = await pool.resume(version)
-    assert (update.done, list(update.failed), a.label, b.label) == (["b"], ["a"], "default", str(version))
+    update = await pool.resume(1)
+    assert (update.done, list(update.failed), a.version, b.version) == (["b"], ["a"], 0, 1)
     assert states(pool) == ["behind", "healthy"]
-    other_process = await rig.pool(a, b, remember=True)
-    await until(lambda: "down" not in states(other_process) and other_process.version == version)
-    assert states(other_process)[0] != "healthy"
     await pool.pause()
     assert (await pool.resume(2)).done == ["a", "b"]
 
@@ -144,6 +140,48 @@ async def test_an_engine_that_joins_after_a_push_of_version_0_loads_it_once(rig)
     await asyncio.sleep(0.1)
     for fake in (a, b):
         assert [body["model_path"] for path, body in fake.calls if path.endswith("_from_disk")] == ["/step-0"]
+
+
+@pytest.mark.parametrize("version", [0, 2])
+async def test_a_reply_begun_on_launch_weights_is_drawn_again_though_its_engine_is_caught_up_meanwhile(rig, version):
+    fake = await rig.fake()
+    pool, other_process = await rig.pool(fake), rig.engine(fake)
+    await pool.load("/new", version)
+    [member] = pool._members.values()
+    await until(lambda: not member.look.is_set() and not member.lock.locked())
+    fake.label = "default"
+    turn, gate = await halfway(pool, fake)
+    await other_process.pause()
+    await other_process.load("/new", version)
+    await other_process.resume()
+    gate.set()
+    await turn
+    first, second = (request["input_ids"] for request in fake.requests if request.get("cache_salt"))
+    assert first == second
+
+
+async def test_a_push_of_version_0_cuts_no_reply_that_began_before_it(rig, mode):
+    fake = await rig.fake(**mode[0])
+    pool = await rig.pool(fake)
+    turn, gate = await halfway(pool, fake, **mode[1])
+    await pool.load("/new", 0)
+    gate.set()
+    assert ((await turn).tokens.tolist(), len(fake.requests)) == (TOKENS, 1)
+
+
+@pytest.mark.parametrize("version", [0, 2])
+async def test_a_resume_that_repeats_a_checkpoints_version_loads_it_into_an_engine_that_was_behind(rig, version):
+    a, b = await rig.fake(), await rig.fake()
+    pool = await rig.pool(a, b)
+    pool.catches_up = False
+    await pool.load("/new", version)
+    await a.stop()
+    await a.start()
+    await pool.pause()
+    b.calls.clear()
+    assert await pool.resume(version) == Update(["a", "b"], {})
+    assert (a.model_path, a.label) == ("/new", str(version))
+    assert "/update_weights_from_disk" not in [path for path, _ in b.calls]
 
 
 async def test_an_older_checkpoint_is_never_loaded_under_a_newer_version(rig):
