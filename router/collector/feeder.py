@@ -74,7 +74,7 @@ class Feeder:
                 # Read before the queue is, so that a group that ends meanwhile is counted twice and not missed.
                 running = list(self._running.values())
                 queue = await self._client.queue(self._plan.queue, **self._filters)
-                self._progress.retired = self._source.retired
+                self._progress.retired, self._progress.skipped = self._source.retired, self._source.skipped
                 self._reporter.look(queue)
                 for _ in range(await self._room(queue, running)):
                     if (draw := self._source.take()) is None:
@@ -127,7 +127,6 @@ class Feeder:
             )
         else:
             self._source.failed(draw)
-            self._progress.skipped = self._source.skipped
             self._back_off()
         del self._running[draw.position]
         self._wake.set()
